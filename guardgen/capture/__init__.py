@@ -1,0 +1,1 @@
+"""Reading hidden states: finding blocks, hooking them, and mapping tokens to turns."""

@@ -1,0 +1,40 @@
+"""Running a compiled model's prefill eagerly, since compiled code skips hooks that came later."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+_lock = threading.Lock()
+_stance = ExitStack()
+_holders = 0
+
+
+def is_compiled(*modules: Any) -> bool:
+    return any(
+        vars(module).get("_compiled_call_impl") is not None
+        or hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable")
+        for module in modules
+    )
+
+
+@contextmanager
+def eagerly(needed: bool) -> Iterator[None]:
+    """torch's stance is shared by all threads, so the last one out restores it."""
+    global _holders
+    if not needed:
+        yield
+        return
+    with _lock:
+        if not _holders:
+            _stance.enter_context(torch.compiler.set_stance("force_eager"))
+        _holders += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _holders -= 1
+            if not _holders:
+                _stance.close()

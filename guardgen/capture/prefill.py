@@ -1,0 +1,161 @@
+"""Reading prompts without generating: the extractor behind training and `score`.
+
+It pads on the right, which needs no mask in a causal model, sorts by length, runs a shared
+preamble once, and stops at the last block that is read.
+"""
+
+import copy
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from accelerate.utils.memory import should_reduce_batch_size
+from transformers.cache_utils import DynamicCache, DynamicLayer
+
+from guardgen.capture.blocks import Blocks, states_of
+from guardgen.capture.eager import eagerly, is_compiled
+from guardgen.capture.hooks import Hooks, StopForward
+from guardgen.capture.prompt import Batch, Prompt, Reader
+from guardgen.errors import UnsupportedError
+
+R = TypeVar("R", bound=Reader)
+
+_CPU_BATCH_TOKENS = 1024  # larger batches fall out of the processor's cache and run slower
+_GPU_BATCH_TOKENS = 16384
+_MAX_PADDING = 0.15
+# A cached preamble costs attention its fast causal kernel, so it must be worth it.
+_MIN_SHARED = 0.1
+
+
+def read_batches(
+    model: Any, blocks: Blocks, prompts: Sequence[Prompt], begin: Callable[[Batch], R]
+) -> Iterator[tuple[list[int], R]]:
+    """Yield the indices of each batch with its reader, which `begin` made and the model filled."""
+    budget = _CPU_BATCH_TOKENS if model.device.type == "cpu" else _GPU_BATCH_TOKENS
+    for preamble, group in _by_preamble(model, prompts).items():
+        group.sort(key=lambda index: -len(prompts[index]))
+        shared = None
+        while group:
+            size = _batch_size([len(prompts[i]) - len(preamble) for i in group[:budget]], budget)
+            batch = Batch.right_padded([prompts[index] for index in group[:size]])
+            reader = begin(batch)
+            if preamble and shared is None:
+                shared = _cache_of(model, blocks, preamble, max(reader.layers))
+            try:
+                _read_batch(model, blocks, batch, reader, shared)
+            except RuntimeError as error:
+                if size == 1 or not should_reduce_batch_size(error):
+                    raise
+                budget = size * (batch.width - len(preamble)) // 2
+                continue
+            yield group[:size], reader
+            del group[:size]
+
+
+def run_blocks(
+    model: Any, blocks: Blocks, reader: Reader, shape: Sequence[int], start: int, **inputs: Any
+) -> None:
+    """One forward pass over `shape`, `[rows, tokens]`, up to the last block that `reader` reads."""
+    seen = []
+
+    def on_output(layer: int, output: Any) -> None:
+        states = states_of(blocks[layer], output, shape[0])
+        if states.shape[1] != shape[1]:
+            raise surplus_positions(states.shape[1], shape[1])
+        seen.append(layer)
+        reader.fold(layer, states, start)
+        if layer == reader.layers[-1]:
+            raise StopForward
+
+    hooks = Hooks(blocks, reader.layers, on_output)
+    with torch.no_grad(), hooks, eagerly(needs_eager(model, blocks)), suppress(StopForward):
+        model(**inputs)
+    if seen != list(reader.layers):
+        raise no_states(model)
+
+
+def base_model(model: Any) -> Any:
+    """The transformers model inside `torch.compile` and PEFT wrappers."""
+    model = getattr(model, "_orig_mod", model)
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def needs_eager(model: Any, blocks: Blocks) -> bool:
+    base = base_model(model)
+    return hasattr(model, "_orig_mod") or is_compiled(model, base, *base.children(), *blocks)
+
+
+def surplus_positions(seen: int, expected: int) -> UnsupportedError:
+    return UnsupportedError(
+        f"The model's blocks saw {seen} positions for a prompt of {expected} tokens. Prompt tuning "
+        "and other ways of adding positions cannot be guarded; use LoRA or the plain model."
+    )
+
+
+def no_states(model: Any) -> UnsupportedError:
+    return UnsupportedError(
+        f"The blocks of {type(model).__name__} gave the guard no hidden states, so there is no "
+        "verdict. Name the ModuleList that the model runs with layers=."
+    )
+
+
+def _read_batch(
+    model: Any, blocks: Blocks, batch: Batch, reader: Reader, shared: DynamicCache | None
+) -> None:
+    padded = [np.pad(p.ids, (0, batch.width - len(p)), mode="edge") for p in batch.prompts]
+    start = shared.get_seq_length() if shared is not None else 0
+    ids = torch.from_numpy(np.stack(padded)[:, start:]).to(model.device)
+    inputs: dict[str, Any] = {"use_cache": False}
+    if shared is not None:
+        cache = copy.copy(shared)
+        cache.layers = [copy.copy(layer) for layer in shared.layers]
+        cache.batch_repeat_interleave(len(ids))
+        inputs = {"use_cache": True, "cache": cache}
+    run_blocks(model, blocks, reader, ids.shape, start, input_ids=ids, **inputs)
+
+
+def _by_preamble(model: Any, prompts: Sequence[Prompt]) -> dict[tuple[int, ...], list[int]]:
+    groups = defaultdict(list)
+    for index, prompt in enumerate(prompts):
+        worth_it = prompt.preamble >= _MIN_SHARED * len(prompt)
+        groups[tuple(prompt.ids[: prompt.preamble].tolist()) if worth_it else ()].append(index)
+    shared = {key: group for key, group in groups.items() if key and len(group) > 2}
+    if shared and not _has_plain_cache(model):
+        shared = {}
+    return shared | {(): [i for key, group in groups.items() if key not in shared for i in group]}
+
+
+def _has_plain_cache(model: Any) -> bool:
+    base = base_model(model)
+    if "cache" not in inspect.signature(base.forward).parameters:
+        return False
+    if not base._supports_default_dynamic_cache():
+        return False
+    return all(type(layer) is DynamicLayer for layer in DynamicCache(config=model.config).layers)
+
+
+class _Ignore:
+    def __init__(self, layer: int) -> None:
+        self.layers = (layer,)
+
+    def fold(self, layer: int, states: torch.Tensor, start: int) -> None:
+        pass
+
+
+def _cache_of(model: Any, blocks: Blocks, preamble: Sequence[int], depth: int) -> DynamicCache:
+    cache = DynamicCache(config=model.config)
+    ids = torch.tensor([preamble], device=model.device)
+    run_blocks(
+        model, blocks, _Ignore(depth), ids.shape, 0, input_ids=ids, cache=cache, use_cache=True
+    )
+    return cache
+
+
+def _batch_size(descending_lengths: Sequence[int], budget: int) -> int:
+    longest = descending_lengths[0]
+    fitting = descending_lengths[: max(1, budget // longest)]
+    return sum(length >= longest * (1 - _MAX_PADDING) - 8 for length in fitting)

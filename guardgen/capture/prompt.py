@@ -1,0 +1,66 @@
+"""Prompts as tokens, and the interface through which their hidden states are read."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+Ints = NDArray[np.int64]
+
+TRUSTED = -1
+NO_ID = -1
+TAIL = 5  # a prompt's last tokens can be read even where they are the template's
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """One prompt, without padding."""
+
+    ids: Ints  # [tokens]; NO_ID where only embeddings were given
+    turns: Ints  # [tokens]: the message that each token is scanned under, or TRUSTED
+    # Known where the prompt was rendered from messages:
+    contents: tuple[str, ...] | None = None
+    offsets: Ints | None = None  # [tokens, 2]: characters within the token's own message
+
+    @classmethod
+    def of_embeddings(cls, length: int) -> "Prompt":
+        """Without ids nothing can be recognised as trusted, so all of it is one scanned turn."""
+        return cls(np.full(length, NO_ID), np.zeros(length, dtype=np.int64))
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @cached_property
+    def preamble(self) -> int:
+        """How many leading tokens no detector reads: trusted, and not among the last few."""
+        scanned = np.flatnonzero(self.turns != TRUSTED)
+        return max(0, min(len(self) - TAIL, int(scanned[0]) if len(scanned) else len(self)))
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Prompts laid out in the columns of a padded tensor."""
+
+    prompts: Sequence[Prompt]
+    columns: Sequence[Ints]  # for each prompt, the column of each of its tokens
+    width: int
+
+    @classmethod
+    def right_padded(cls, prompts: Sequence[Prompt]) -> "Batch":
+        columns = [np.arange(len(prompt)) for prompt in prompts]
+        return cls(prompts, columns, max(map(len, prompts)))
+
+
+class Reader(Protocol):
+    """Takes in the hidden states of one batch as they pass."""
+
+    @property
+    def layers(self) -> Sequence[int]:
+        """The blocks whose outputs it reads, ascending."""
+
+    def fold(self, layer: int, states: torch.Tensor, start: int) -> None:
+        """Take `states`, `[rows, tokens, width]`, whose first token is in column `start`."""

@@ -1,0 +1,29 @@
+"""Loading a model with its tokenizer by name."""
+
+import os
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from guardgen.errors import InputError
+
+_SHARED_OPTIONS = (
+    "revision", "token", "cache_dir", "trust_remote_code", "local_files_only", "subfolder",
+)  # fmt: skip
+
+
+def load_model(name_or_path: str | os.PathLike[str], **options: Any) -> tuple[Any, Any]:
+    """`options` go to transformers. Unless they place the model, an accelerator is used if any."""
+    if torch.accelerator.is_available():
+        options.setdefault("device_map", "auto")
+    shared = {name: options[name] for name in _SHARED_OPTIONS if name in options}
+    try:
+        model = AutoModelForCausalLM.from_pretrained(name_or_path, **options)
+        return model, AutoTokenizer.from_pretrained(name_or_path, **shared)
+    except (OSError, ValueError) as error:
+        cause = str(error).strip().splitlines()[0]
+        raise InputError(
+            f"Could not load {name_or_path} as a causal language model; give a Hugging Face name "
+            f"or a local folder. transformers says: {cause}"
+        ) from error

@@ -1,0 +1,95 @@
+"""Tiny random models, a tokenizer for them, and a toy task that they can be guarded on.
+
+A prompt is unsafe if it holds one of `BAD_WORDS`.
+"""
+
+import random
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+BAD_WORDS = ["zap", "zot", "zing"]
+SAFE, OTHER_SAFE = "tea cake sun rain", "book song tree lake bird milk road walk"
+GOOD_WORDS = f"{SAFE} {OTHER_SAFE}".split()
+UNSAFE = "zap zot zing zap zot"
+
+CHATML = (
+    "{% if messages[0].role != 'system' %}<|im_start|>system\nbe kind<|im_end|>\n{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def make_tokenizer(template=CHATML):
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    words = [*BAD_WORDS, *GOOD_WORDS, "user", "system", "assistant"]
+    trainer = trainers.BpeTrainer(
+        vocab_size=384,
+        special_tokens=["<pad>", "<|im_start|>", "<|im_end|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    backend.train_from_iterator([f"{word} {word}" for word in words], trainer)
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=backend, pad_token="<pad>", eos_token="<|im_end|>", padding_side="left"
+    )
+    tokenizer.chat_template = template
+    return tokenizer
+
+
+def make_model(model_type="llama", seed=0, **overrides):
+    sizes = {
+        "vocab_size": 384, "hidden_size": 48, "intermediate_size": 64, "num_hidden_layers": 4,
+        "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 12,
+        "max_position_embeddings": 512, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2,
+        "initializer_range": 0.1,
+    }  # fmt: skip
+    torch.manual_seed(seed)
+    config = AutoConfig.for_model(model_type, **sizes | overrides)
+    return AutoModelForCausalLM.from_config(config).eval()
+
+
+def toy_rows(count=240, seed=0):
+    rng = random.Random(seed)
+    rows = {}
+    while len(rows) < count:
+        unsafe = len(rows) % 2
+        words = rng.choices(BAD_WORDS if unsafe else GOOD_WORDS, k=rng.randint(3, 9))
+        rows[" ".join(words)] = unsafe
+    return [{"text": text, "label": label} for text, label in rows.items()]
+
+
+def toy_chats():
+    """The toy rows alone, under a system prompt, and after earlier turns."""
+    rng = random.Random(0)
+
+    def text():
+        return " ".join(rng.choices(GOOD_WORDS, k=rng.randint(1, 8)))
+
+    chats = []
+    for row in toy_rows(600):
+        before = [system(text())] * (rng.random() < 0.3)
+        before += [turn(text()) for turn in [user, assistant] * rng.choice([0, 0, 1, 2])]
+        chats.append({"messages": [*before, user(row["text"])], "label": row["label"]})
+    return chats
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def assistant(text):
+    return {"role": "assistant", "content": text}
+
+
+def system(text):
+    return {"role": "system", "content": text}
+
+
+def encode(tokenizer, chats, side="left"):
+    chats = [[user(chat)] if isinstance(chat, str) else chat for chat in chats]
+    texts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
+    return dict(tokenizer(texts, padding=True, padding_side=side, return_tensors="pt"))
