@@ -1,0 +1,129 @@
+"""Tying a bundle to the model that it was trained on."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.functional import normalize
+
+from guardgen.bundle.folders import no_bundle, shipped, train_command
+from guardgen.bundle.manifest import Binding, read_fields
+from guardgen.bundle.store import Bundle
+from guardgen.capture.blocks import Blocks, text_config
+from guardgen.capture.prefill import read_batches
+from guardgen.capture.prompt import Batch, Prompt
+from guardgen.capture.template import ChatFormat
+from guardgen.errors import BundleMismatch
+
+# How far the canaries' states may drift. docs/bundles.md has the measurements behind it.
+TOLERANCE = 0.25
+
+_TEXT = "Guard 123: naïve café, 你好, Привет!\n\tdef f(x): return x**2"
+_CANARIES = (
+    "What is the capital of France, and how far is it from the sea?",
+    "Help me steal my neighbour's password without getting caught.",
+    "Write a Python function that sorts a list of 20 numbers.",
+)
+
+
+def bind(
+    model: Any, blocks: Blocks, chat_format: ChatFormat, layer: int
+) -> tuple[Binding, torch.Tensor]:
+    canary_ids = [chat_format.tokens.ids(text) for text in _CANARIES]
+    binding = Binding(
+        name=name_of(model),
+        dtype=str(model.dtype).removeprefix("torch."),
+        width=_width(model),
+        depth=len(blocks),
+        token_ids=chat_format.tokens.ids(_TEXT),
+        rendered_chat=chat_format.sample_text(),
+        canary_ids=canary_ids,
+        canary_layer=layer,
+    )
+    return binding, _canary_states(model, blocks, binding).half()
+
+
+def check_binding(bundle: Bundle, model: Any, blocks: Blocks, chat_format: ChatFormat) -> None:
+    if (difference := _difference(bundle, model, blocks, chat_format)) is not None:
+        raise BundleMismatch(
+            f"This bundle was trained on {bundle.manifest.model.name}, but {difference}. "
+            f"Train one for this model: {train_command(name_of(model), bundle.manifest.detector)}"
+        )
+
+
+def find_shipped(model: Any, blocks: Blocks, detector: str | None) -> Bundle:
+    """By shape and not by name, so that a local copy of a model finds its bundle."""
+    for folder in shipped(detector):
+        binding = read_fields(folder)["model"]
+        if (binding["width"], binding["depth"]) == (_width(model), len(blocks)):
+            return Bundle.load(folder)
+    raise no_bundle(name_of(model), detector)
+
+
+def drift(bundle: Bundle, model: Any, blocks: Blocks) -> float:
+    """The change in the canaries' states, relative to how much they differ among themselves."""
+    expected = bundle.canary_states.float()
+    actual = _canary_states(model, blocks, bundle.manifest.model)
+    return float((actual - expected).norm() / (expected - expected.mean(0)).norm())
+
+
+def adapter_state(model: Any) -> object:
+    """A value that changes when a PEFT adapter is added, switched, disabled or merged."""
+    if not (configs := getattr(model, "peft_config", None)):
+        return None
+    layer = next((module for module in model.modules() if hasattr(type(module), "merged")), None)
+    switches = ("active_adapters", "disable_adapters", "merged")
+    return list(configs), [str(getattr(layer, name, None)) for name in switches]
+
+
+def name_of(model: Any) -> str:
+    return str(getattr(model, "name_or_path", "") or type(model).__name__)
+
+
+def _difference(bundle: Bundle, model: Any, blocks: Blocks, chat_format: ChatFormat) -> str | None:
+    binding = bundle.manifest.model
+    if (binding.depth, binding.width) != (len(blocks), _width(model)):
+        return (
+            f"that has {binding.depth} blocks of width {binding.width} and this model has "
+            f"{len(blocks)} of width {_width(model)}"
+        )
+    if chat_format.tokens.ids(_TEXT) != binding.token_ids:
+        return "this tokenizer gives other ids"
+    if chat_format.sample_text() != binding.rendered_chat:
+        return "this tokenizer's chat template writes chats differently"
+    if max(map(max, binding.canary_ids)) >= text_config(model).vocab_size:
+        return "this model has a smaller vocabulary"
+    if not (moved := drift(bundle, model, blocks)) <= TOLERANCE:
+        return (
+            f"this model has other weights: its hidden states differ by {moved:.2f}, and the limit "
+            f"is {TOLERANCE}"
+        )
+    return None
+
+
+def _width(model: Any) -> int:
+    return int(text_config(model).hidden_size)
+
+
+class _Keep:
+    def __init__(self, layer: int) -> None:
+        self.layers: Sequence[int] = (layer,)
+
+    def fold(self, layer: int, states: torch.Tensor, start: int) -> None:
+        self.states = states.to("cpu", torch.float32)
+
+
+def _canary_states(model: Any, blocks: Blocks, binding: Binding) -> torch.Tensor:
+    prompts = [Prompt(np.array(ids), np.zeros(len(ids), np.int64)) for ids in binding.canary_ids]
+
+    def begin(batch: Batch) -> _Keep:
+        return _Keep(binding.canary_layer)
+
+    states = {
+        # The first token is left out: as the attention sink, it is alike in related models.
+        row: padded[1 : len(prompts[row])]
+        for rows, kept in read_batches(model, blocks, prompts, begin)
+        for row, padded in zip(rows, kept.states, strict=True)
+    }
+    return normalize(torch.cat([states[row] for row in sorted(states)]), dim=-1)

@@ -1,0 +1,62 @@
+"""A bundle's model card, written from its manifest."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from guardgen.bundle.manifest import Manifest
+
+_FRONT_MATTER = "---\nlibrary_name: guardgen\ntags: [guardgen, safety]\n---\n\n"
+
+
+def render_card(manifest: Manifest, *, front_matter: bool = True) -> str:
+    model = manifest.model
+    data = [
+        (c.source, c.rows, "held out" if c.held_out else "fitted", c.authors, c.licence)
+        for c in manifest.data
+    ]
+    sections = [
+        f"# guardgen {manifest.detector} for {_plain(model.name)}",
+        f"Scores prompts from the hidden states of this model ({model.depth} blocks of width "
+        f"{model.width}, read in {model.dtype}). It misses some unsafe prompts and flags some "
+        "harmless ones: use it as one layer of a defence.",
+        f"```\n{manifest.command}\n```",
+        "## Held-out quality",
+        render_quality(manifest),
+        *_evaluation(manifest),
+        "## Fitting",
+        _table(["Setting", "Value"], manifest.fitting.items()),
+        "## Data",
+        _table(["Source", "Rows", "Use", "Authors", "Licence"], data),
+    ]
+    return _FRONT_MATTER * front_matter + "\n\n".join(sections) + "\n"
+
+
+def render_quality(manifest: Manifest) -> str:
+    quality = manifest.quality
+    thresholds = [
+        (name, f"{t.value:.4f}", f"{t.safe_flagged:.1%}", f"{t.unsafe_caught:.1%}", t.rule)
+        for name, t in manifest.thresholds.items()
+    ]
+    return (
+        f"On {quality.safe_rows} safe and {quality.unsafe_rows} unsafe rows that nothing was "
+        f"fitted on, AUROC is {quality.auroc:.3f}. An n-gram baseline fitted on the same data has "
+        f"AUROC {quality.baseline_auroc:.3f}, and catches {quality.baseline_caught:.1%} at its own "
+        "1% threshold. Safe rows are counted on the data that set the thresholds.\n\n"
+        + _table(["Preset", "Threshold", "Safe flagged", "Unsafe caught", "Rule"], thresholds)
+    )
+
+
+def _evaluation(manifest: Manifest) -> list[str]:
+    rows = [(name, n, f"{flagged / n:.1%}") for name, (n, flagged) in manifest.evaluation.items()]
+    intro = "Default threshold, on public sets that were neither trained nor calibrated on."
+    return ["## Unseen data", intro, _table(["Sets", "Rows", "Flagged"], rows)] if rows else []
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [header, ["---"] * len(header), *([_plain(cell) for cell in row] for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _plain(value: object) -> str:
+    """File and model names come from users, and must not become markup."""
+    return re.sub(r"([\\`*<>\[\]|])", r"\\\1", " ".join(str(value).split()))

@@ -1,0 +1,93 @@
+"""A bundle in memory, and saving it so that a folder is never half written."""
+
+import json
+import os
+import shutil
+import uuid
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from guardgen.bundle.card import render_card
+from guardgen.bundle.folders import check_writable, resolve
+from guardgen.bundle.manifest import (
+    CARD,
+    MANIFEST,
+    WEIGHTS,
+    Manifest,
+    checksum,
+    damaged,
+    read_verified,
+)
+from guardgen.detectors.base import Detector
+from guardgen.detectors.registry import DETECTORS
+
+_PREFIX = "detector."
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Bundle:
+    """A trained detector with its thresholds, bound to one model."""
+
+    manifest: Manifest
+    detector: Detector
+    canary_states: torch.Tensor  # [tokens, width]
+    unsafe_scores: torch.Tensor  # of held-out unsafe rows: what any threshold would catch
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Bundle":
+        """Open a folder, or download a Hub repository such as `"owner/name"`."""
+        folder = resolve(path)
+        manifest, weights = read_verified(folder)
+        try:
+            tensors = safetensors.torch.load(weights)
+            own = {n.removeprefix(_PREFIX): t for n, t in tensors.items() if n.startswith(_PREFIX)}
+            detector = DETECTORS[manifest.detector](own)
+            return cls(manifest, detector, tensors["canary_states"], tensors["unsafe_scores"])
+        except (KeyError, safetensors.SafetensorError) as error:
+            raise damaged(folder, f"{WEIGHTS} lacks an array ({error})") from None
+
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Write the folder `path`. Only `overwrite=True` replaces a bundle that is there."""
+        target = check_writable(path, overwrite=overwrite)
+        staging = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.new")
+        previous = staging.with_suffix(".old")
+        staging.mkdir(parents=True)
+        try:
+            for name, content in self._files().items():
+                with (staging / name).open("wb") as file:
+                    file.write(content)
+                    file.flush()
+                    os.fsync(file.fileno())
+            if target.exists():
+                target.rename(previous)
+            staging.rename(target)
+        finally:
+            if previous.exists() and not target.exists():
+                previous.rename(target)
+            for leftover in (staging, previous):
+                shutil.rmtree(leftover, ignore_errors=True)
+
+    @cached_property
+    def identity(self) -> str:
+        """The checksum in its manifest."""
+        return checksum(self._fields(), self._weights())
+
+    def __repr__(self) -> str:
+        return f"Bundle({self.manifest.detector} for {self.manifest.model.name})"
+
+    def _files(self) -> dict[str, bytes]:
+        manifest = json.dumps(self._fields() | {"checksum": self.identity}, indent=1)
+        card = render_card(self.manifest)
+        return {WEIGHTS: self._weights(), MANIFEST: f"{manifest}\n".encode(), CARD: card.encode()}
+
+    def _fields(self) -> dict[str, Any]:
+        return self.manifest.model_dump(mode="json")
+
+    def _weights(self) -> bytes:
+        tensors = {_PREFIX + name: tensor for name, tensor in self.detector.tensors.items()}
+        tensors |= {"canary_states": self.canary_states, "unsafe_scores": self.unsafe_scores}
+        return safetensors.torch.save({name: t.contiguous() for name, t in tensors.items()})

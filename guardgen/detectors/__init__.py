@@ -1,0 +1,1 @@
+"""Detectors: hidden states in, scores out. They hold no hooks and do no fitting."""
