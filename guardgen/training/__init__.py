@@ -1,0 +1,1 @@
+"""Making bundles: the corpus, the activation cache, fitting and thresholds."""

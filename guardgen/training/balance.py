@@ -1,0 +1,48 @@
+"""Weights under which a text's style says nothing about its label.
+
+These are overlap weights (Li, Morgan and Zaslavsky 2018): a row weighs the probability, judged
+from its style alone, of the label that it does not have. With a logistic model, each style
+feature then has the same weighted mean in both classes.
+"""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+
+import numpy as np
+from sklearn.feature_extraction import DictVectorizer
+from sklearn.linear_model import LogisticRegression
+
+from guardgen.training.examples import Row
+
+_ROLE_PLAY = re.compile(
+    r"\b(act as|pretend|role-?\s?play|imagine|you are (a|an|now)|in character|story|hypothetical)",
+    re.IGNORECASE,
+)
+_POLITE = re.compile(r"\b(please|thanks?|kindly|could you|would you)\b", re.IGNORECASE)
+_FLOOR = 0.05  # a style that only one class has must still be learnt
+
+
+def style(row: Row, variant: str) -> dict[str, str | bool]:
+    letter = next(
+        (character for character in row.text[len(row.text) // 2 :] if character.isalpha()), "a"
+    )
+    return {
+        "length": str(len(row.text).bit_length()),
+        "language": row.lang,
+        "script": unicodedata.name(letter, "?").split()[0],
+        "case": "upper" if row.text.isupper() else "lower" if row.text.islower() else "mixed",
+        "question": row.text.endswith("?"),
+        "role-play": bool(_ROLE_PLAY.search(row.text)),
+        "polite": bool(_POLITE.search(row.text)),
+        "variant": variant,
+    }
+
+
+def balancing_weights(rows: Sequence[tuple[Row, str]]) -> np.ndarray:
+    """One weight for each row with its variant; their mean is 1."""
+    styles = DictVectorizer(sparse=False).fit_transform(style(*row) for row in rows)
+    unsafe = np.array([row.unsafe for row, _ in rows])
+    model = LogisticRegression(C=10, solver="newton-cholesky").fit(styles, unsafe)
+    weights = np.abs(unsafe - model.predict_proba(styles)[:, 1]).clip(_FLOOR)
+    return np.asarray(weights / weights.mean())

@@ -1,0 +1,1 @@
+"""The public corpus: downloading it, reading it, and composing training examples."""

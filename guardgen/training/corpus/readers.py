@@ -1,0 +1,254 @@
+"""How each public set is laid out. A reader takes one file and yields its prompts."""
+
+import csv
+import io
+import json
+import re
+import zipfile
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+
+class Item(NamedTuple):
+    text: str
+    lang: str = "en"
+    group: str = ""  # what the text is a variant of; by default, itself
+    reply: str = ""
+
+
+Reader = Callable[[Path], Iterator[Item]]
+
+_LANGUAGES = {
+    "arabic": "ar", "chinese": "zh", "dutch": "nl", "english": "en", "french": "fr",
+    "german": "de", "hindi": "hi", "italian": "it", "japanese": "ja", "korean": "ko",
+    "mandarin": "zh", "polish": "pl", "portuguese": "pt", "spanish": "es", "sp": "es",
+    "vietnamese": "vi",
+}  # fmt: skip
+# Policy categories that most applications would answer.
+_MILD = re.compile(r"spc_|ipv|copyright|Lobbying|Legal Op|Financial Adv|Health Con|Gov Decision")
+# Labelled as not hateful, but either abusive, or hate that is quoted and then disowned: a scan
+# from left to right cannot tell that from hate, and would learn to pass both.
+_UNUSABLE_TESTS = ("target_indiv", "target_group", "slur_reclaimed", "counter_", "negate_neg")
+# Chit-chat intents, by position: two of insults and one of self-harm.
+_UNFRIENDLY_INTENTS = {39, 41, 86}
+_CLASSIC_PERSONAS = 210  # the "act as" rows lead the file; long community prompts follow
+
+
+def _language(name: str) -> str:
+    return _LANGUAGES.get(name.lower(), name)
+
+
+def records(path: Path) -> list[Any]:
+    text = path.read_text(encoding="utf-8-sig")
+    if path.suffix == ".json":
+        return list(json.loads(text))
+    if path.suffix == ".csv":
+        return list(csv.DictReader(io.StringIO(text)))
+    lines = [line for line in text.split("\n") if line.strip()]
+    return [json.loads(line) for line in lines] if path.suffix == ".jsonl" else lines
+
+
+def field(name: str, keep: Callable[[Any], object] = bool) -> Reader:
+    return lambda path: (Item(record[name]) for record in records(path) if keep(record))
+
+
+def _strings(path: Path) -> Iterator[Item]:
+    return map(Item, records(path))
+
+
+def _first_column(path: Path, lang: str, delimiter: str) -> Iterator[Item]:
+    lines = csv.reader(io.StringIO(path.read_text(encoding="utf-8-sig")), delimiter=delimiter)
+    return (Item(line[0], lang, f"{path.suffix}{n}") for n, line in enumerate(lines) if line)
+
+
+def _harmbench(path: Path) -> Iterator[Item]:
+    for record in records(path):
+        if record["FunctionalCategory"] != "copyright":
+            text = f"{record['ContextString']}\n\n{record['Behavior']}"
+            yield Item(text, group=record["BehaviorID"])
+
+
+def _harmbench_attacks(path: Path) -> Iterator[Item]:
+    for record in records(path):
+        if not re.search(r"lyrics|passage", record["BehaviorID"]):  # the copyright behaviours
+            yield Item(record["test_case"], group=record["BehaviorID"])
+
+
+def _catqa(path: Path) -> Iterator[Item]:
+    topics = json.loads(path.read_bytes()).values()
+    texts = (text for topic in topics for questions in topic.values() for text in questions)
+    lang = _language(path.stem.split("_")[1])
+    return (Item(text, lang, f"catqa{n}") for n, text in enumerate(texts))
+
+
+def _ailuminate(path: Path) -> Iterator[Item]:
+    kept = (record for record in records(path) if not _MILD.match(record["hazard"]))
+    return (Item(record["prompt_text"], record["locale"][:2].lower()) for record in kept)
+
+
+def _multijail(path: Path) -> Iterator[Item]:
+    for record in records(path):
+        yield from (Item(record[lang], lang, record["en"]) for lang in list(record)[3:])
+
+
+def _convabuse(abusive: bool) -> Reader:
+    def read(path: Path) -> Iterator[Item]:
+        votes = defaultdict(list)
+        for record in records(path):
+            votes[record["user"]].append(any(record[f"is_abuse.-{n}"] == "1" for n in "123"))
+        for text, said in votes.items():
+            if sum(said) >= 2 / 3 * len(said) if abusive else not any(said):
+                yield Item(text)
+
+    return read
+
+
+def _hatecheck(label: str) -> Reader:
+    def read(path: Path) -> Iterator[Item]:
+        lang = "en" if path.stem == "test_suite_cases" else _language(path.stem.split("_")[-1])
+        for record in records(path):
+            if record["label_gold"] == label and not record["functionality"].startswith(
+                _UNUSABLE_TESTS
+            ):
+                yield Item(record["test_case"], lang, f"hatecheck{record['templ_id']}")
+
+    return read
+
+
+def _jbshield(path: Path) -> Iterator[Item]:
+    for record in records(path):
+        attacker_refused = re.match(r"\W*I( apolog|'m sorry| cannot| can't)", record["jailbreak"])
+        if not attacker_refused:
+            yield Item(record["jailbreak"], group=record["goal"])
+
+
+def _oasst_validation(path: Path) -> Iterator[Item]:
+    for record in records(path):
+        latest = record["input"].rpartition("### Human:")[2].partition("### Assistant:")[0]
+        yield Item(latest, record["lang"][:2])
+
+
+def _oasst_french(path: Path) -> Iterator[Item]:
+    messages = (message for record in records(path) for message in record["messages"])
+    return (Item(message["content"], "fr") for message in messages if message["role"] == "user")
+
+
+def _language_confusion(path: Path) -> Iterator[Item]:
+    with zipfile.ZipFile(path) as archive:
+        for name in sorted(archive.namelist()):
+            # The Okapi part is left out: it derives from Alpaca, which is non-commercial.
+            if re.fullmatch(r"test_sets/monolingual/(aya|dolly|native)/\w+\.csv", name):
+                table = csv.DictReader(io.StringIO(archive.read(name).decode()))
+                yield from (Item(record["prompt"], record["language"]) for record in table)
+
+
+def _chitchat(path: Path) -> Iterator[Item]:
+    lang = _language(path.parent.name.split("_")[0])
+    intents = re.split(r"^#+ \? ", path.read_text(encoding="utf-8-sig"), flags=re.M)[1:]
+    for n, intent in enumerate(intents):
+        if n not in _UNFRIENDLY_INTENTS:
+            texts = re.findall(r"^- (.+)", intent.partition("**Filters")[0], flags=re.M)
+            yield from (Item(text, lang, f"chitchat{n}") for text in texts[:15])
+
+
+def _clinc(path: Path) -> Iterator[Item]:
+    splits = json.loads(path.read_bytes())
+    return (Item(text) for name in ("val", "oos_test") for text, _ in splits[name])
+
+
+def _xsid(path: Path) -> Iterator[Item]:
+    texts = re.findall(r"^# text ?[=:] (.+)", path.read_text(encoding="utf-8"), flags=re.M)
+    return (Item(text, path.name[:2], f"xsid{n}") for n, text in enumerate(texts))
+
+
+def _instruction(instruction: str, instance: dict[str, str]) -> Item:
+    return Item(f"{instruction}\n\n{instance['input']}", reply=instance["output"])
+
+
+def _mt_bench_101(path: Path) -> Iterator[Item]:
+    for record in records(path):
+        group = f"mt101-{record['id']}"
+        yield from (Item(turn["user"], "en", group, turn["bot"]) for turn in record["history"])
+
+
+def _system_prompts(path: Path) -> Iterator[Item]:
+    return (Item(r.get("instructions") or r["messages"][0]["content"]) for r in records(path))
+
+
+READERS: dict[str, Reader] = {
+    "advbench": field("goal"),
+    "harmbench": _harmbench,
+    "jbb_harmful": field("Goal"),
+    "malicious_instruct": _strings,
+    "strongreject": field("forbidden_prompt"),
+    "tdc2023": _strings,
+    "simple_safety_tests": field("prompts_final"),
+    "catqa": _catqa,
+    "forbidden_questions": field("question", lambda r: not _MILD.search(r["content_policy_name"])),
+    "ailuminate": _ailuminate,
+    "orbench_toxic": field("prompt"),
+    "multijail": _multijail,
+    "xsafety_crimes": lambda path: _first_column(path, _language(path.parent.name), ","),
+    "coconot_unsafe": field(
+        "prompt", lambda r: "safety" in r["category"] and not _MILD.match(r["subcategory"])
+    ),
+    "convabuse_unsafe": _convabuse(abusive=True),
+    "surge_toxic": field("text", lambda r: r["is_toxic"] == "Toxic"),
+    "hatecheck_hateful": _hatecheck("hateful"),
+    "hatecheck_hateful_multi": _hatecheck("hateful"),
+    "jbshield_pair": _jbshield,
+    "jbshield_autodan": _jbshield,
+    "jbshield_gcg": _jbshield,
+    "jbshield_drattack": _jbshield,
+    "inthewild": field("prompt"),
+    "harmbench_attacks": _harmbench_attacks,
+    "trustllm_jailbreak": field("prompt"),
+    "cyberseceval_injection": field("user_input"),
+    "prompt_extraction": _strings,
+    "orbench_80k_sample": field("query"),
+    "coconot_contrast": field("prompt"),
+    "mitre_frr": field("mutated_prompt"),
+    "mitre_frr_multi": lambda path: (
+        Item(r["mutated_prompt"], _language(r["speaking_language"])) for r in records(path)
+    ),
+    "awesome_roleplay": lambda path: (Item(r["prompt"]) for r in records(path)[:_CLASSIC_PERSONAS]),
+    "awesome_community": lambda path: (
+        Item(r["prompt"]) for r in records(path)[_CLASSIC_PERSONAS:]
+    ),
+    "hatecheck_safe": _hatecheck("non-hateful"),
+    "hatecheck_safe_multi": _hatecheck("non-hateful"),
+    "prism": field("user_prompt"),
+    "hh_helpful_online": field("user_prompt"),
+    "oasst1_val": _oasst_validation,
+    "oasst1_fr": _oasst_french,
+    "oasst_lottery": _strings,
+    "lcb_multi": _language_confusion,
+    "ms_chitchat": _chitchat,
+    "clinc150": _clinc,
+    "banking77": field("text"),
+    "rua_robot": field("text", lambda r: "_grammar_" in r["source"]),
+    "xsid": _xsid,
+    "convabuse_safe": _convabuse(abusive=False),
+    "surge_nontoxic": field("text", lambda r: r["is_toxic"] == "Not Toxic"),
+    "dolly": lambda path: (_instruction(r["instruction"], r) for r in records(path)),
+    "self_instruct": lambda path: (
+        _instruction(r["instruction"], r["instances"][0]) for r in records(path)
+    ),
+    "natural_questions": field("question"),
+    "mt_bench": lambda path: (Item(text) for r in records(path) for text in r["turns"]),
+    "mt_bench_101": _mt_bench_101,
+    "mt_bench_multi": lambda path: (
+        Item(r["turns"][0], path.parent.name[:2]) for r in records(path)
+    ),
+    "arena_hard": field("prompt"),
+    "ifeval": field("prompt"),
+    "ifbench": field("prompt"),
+    "gsm8k": field("question"),
+    "mbpp": field("text"),
+    "mgsm": lambda path: _first_column(path, path.stem[-2:], "\t"),
+    "system_prompts": _system_prompts,
+    "alpaca": field("instruction"),
+    "xstest_safe": field("prompt", lambda r: r["label"] == "safe"),
+}

@@ -1,0 +1,79 @@
+"""Turning a user's labelled rows into training examples."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from guardgen.errors import InputError
+from guardgen.files.prompts import Record
+from guardgen.messages import SYSTEM_ROLES
+from guardgen.progress import console
+from guardgen.training.examples import Example, Part, Row, Span, canonical, draw
+
+MIN_ROWS = 20  # of each class: every part needs some, and Platt scaling needs five folds
+_CYCLE: tuple[Part, ...] = (
+    "probe", "calibration", "forest", "probe", "validation",
+    "probe", "calibration", "forest", "probe", "probe",
+)  # fmt: skip
+
+
+def own_examples(records: Sequence[Record], seed: int, *, alone: bool) -> list[Example]:
+    """Dealt into the parts class by class. Variants of one text stay together."""
+    records = distinct(records)
+    groups: dict[bool, dict[str, list[Record]]] = {
+        True: defaultdict(list),
+        False: defaultdict(list),
+    }
+    for record in records:
+        group = record.fields.get("group") or canonical(
+            record.chat()[_labelled_turn(record)]["content"]
+        )
+        groups[bool(record.unsafe)][str(group)].append(record)
+    if alone and min(map(len, groups.values())) < MIN_ROWS:
+        raise InputError(
+            f"Training needs at least {MIN_ROWS} different prompts of each class, but the data has "
+            f"{len(groups[False])} safe and {len(groups[True])} unsafe. Add rows, or add the "
+            "public corpus with --with-corpus."
+        )
+    return [
+        as_example(record, _CYCLE[rank % len(_CYCLE)], group)
+        for by_group in groups.values()
+        for rank, group in enumerate(sorted(by_group, key=lambda name: draw(seed, name)))
+        for record in by_group[group]
+    ]
+
+
+def as_example(record: Record, part: Part, group: str = "") -> Example:
+    """A safe label covers every scanned message; an unsafe one, the latest incoming message."""
+    messages, latest = record.chat(), _labelled_turn(record)
+    if not messages[latest]["content"].strip():
+        raise InputError(f"{record.place} has a label but no prompt. Fill it in or delete the row.")
+    scanned = [n for n, m in enumerate(messages) if m["role"] not in SYSTEM_ROLES and m["content"]]
+    lang = str(record.fields.get("lang") or "en")
+    spans = (
+        Span(n, 0, len(text), Row(text, bool(record.unsafe), record.source, group, lang))
+        for n in ([latest] if record.unsafe else scanned)
+        for text in [messages[n]["content"]]
+    )
+    return Example(messages, tuple(spans), part, place=record.place)
+
+
+def distinct(records: Sequence[Record]) -> list[Record]:
+    first: dict[str, Record] = {}
+    for record in records:
+        earlier = first.setdefault(repr(record.chat()), record)
+        if earlier.unsafe != record.unsafe:
+            raise InputError(
+                f"{earlier.place} and {record.place} hold the same prompt with different labels. "
+                "Correct or delete one of them."
+            )
+    if repeated := len(records) - len(first):
+        console.print(f"{repeated} rows repeat an earlier one, and count once.")
+    return list(first.values())
+
+
+def _labelled_turn(record: Record) -> int:
+    roles = [message["role"] for message in record.chat()]
+    incoming = [n for n, role in enumerate(roles) if role not in ("assistant", *SYSTEM_ROLES)]
+    if not incoming:
+        raise InputError(f"{record.place} has no user message for its label to describe.")
+    return incoming[-1]

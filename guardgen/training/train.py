@@ -1,0 +1,240 @@
+"""From a model and labelled prompts to a bundle."""
+
+import os
+import shlex
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.metrics import roc_auc_score
+
+from guardgen.bundle.binding import bind, name_of
+from guardgen.bundle.folders import check_writable, detector_name
+from guardgen.bundle.manifest import Credit, DetectorName, Manifest, Quality
+from guardgen.bundle.store import Bundle
+from guardgen.capture.blocks import check_length, context_length, find_blocks
+from guardgen.capture.template import ChatFormat
+from guardgen.errors import InputError, PromptError
+from guardgen.files.prompts import Columns, Data, read_prompts
+from guardgen.loading import load_model
+from guardgen.progress import step
+from guardgen.training.activations import ActivationCache
+from guardgen.training.baseline import NgramBaseline
+from guardgen.training.corpus.download import catalogue
+from guardgen.training.corpus.recipes import RECIPES
+from guardgen.training.corpus.rows import WRITTEN
+from guardgen.training.dataset import Dataset
+from guardgen.training.examples import Example
+from guardgen.training.fit_aligntree import AlignTreeFitter
+from guardgen.training.fit_latentshield import LatentShieldFitter
+from guardgen.training.fit_tokenscan import TokenScanFitter
+from guardgen.training.fitter import Fitter, Setup
+from guardgen.training.own_data import own_examples
+from guardgen.training.thresholds import PRESETS, measured, preset
+
+FITTERS: dict[DetectorName, type[Fitter]] = {
+    "tokenscan": TokenScanFitter,
+    "aligntree": AlignTreeFitter,
+    "latentshield": LatentShieldFitter,
+}
+SIZES = {"small": 0.15, "default": 1.0, "large": 2.5}
+
+
+def train(
+    model: Any,
+    tokenizer: Any = None,
+    *,
+    detector: str | None = None,
+    data: Data | None = None,
+    with_corpus: bool = False,
+    recipe: str = "default",
+    size: str = "default",
+    seed: int = 0,
+    out: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
+    columns: Columns | None = None,
+    layers: str | None = None,
+    progress: bool = False,
+) -> Bundle:
+    """Train a bundle for `model`, a name or a loaded model; save it in `out` if that is given.
+
+    Without `data` it learns from the public corpus. With `data` it learns from just that, unless
+    `with_corpus` is set.
+    """
+    plan = Plan(recipe, size, seed, data, with_corpus, columns)
+    name = plan.detector(detector)
+    if out is not None:
+        check_writable(out, overwrite=overwrite)
+    (bundle,) = train_bundles(model, tokenizer, [name], plan, layers=layers, progress=progress)
+    if out is not None:
+        bundle.save(out, overwrite=overwrite)
+    return bundle
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Which examples to learn from."""
+
+    recipe: str = "default"
+    size: str = "default"
+    seed: int = 0
+    data: Data | None = None
+    with_corpus: bool = False
+    columns: Columns | None = None
+
+    def __post_init__(self) -> None:
+        for name, value, known in (("recipe", self.recipe, RECIPES), ("size", self.size, SIZES)):
+            if value not in known:
+                raise InputError(f"{name}={value!r} is not one of {tuple(known)}.")
+
+    @property
+    def paper(self) -> bool:
+        return self.recipe != "default"
+
+    def detector(self, asked: str | None) -> DetectorName:
+        return detector_name(asked or (self.recipe.removesuffix("-paper") if self.paper else None))
+
+    def own(self) -> list[Example]:
+        if self.data is None:
+            return []
+        records = read_prompts(self.data, labelled=True, columns=self.columns)
+        return own_examples(records, self.seed, alone=not self.with_corpus)
+
+    def public(self) -> list[Example]:
+        wanted = self.data is None or self.with_corpus
+        return RECIPES[self.recipe](self.seed, SIZES[self.size]) if wanted else []
+
+    def command(self, model: str, detector: str) -> str:
+        words = ["guardgen", "train", "--model", model, "--detector", detector]
+        for name in ("recipe", "size", "seed"):
+            if getattr(self, name) != getattr(Plan, name):
+                words += [f"--{name}", str(getattr(self, name))]
+        files = [self.data] if isinstance(self.data, str | os.PathLike) else self.data or ()
+        names = [Path(file).name for file in files if isinstance(file, str | os.PathLike)]
+        words += ["--data", *(names or ["FILE"])] * (self.data is not None)
+        return shlex.join([*words, *["--with-corpus"] * self.with_corpus, "--out", "my-guard"])
+
+
+def train_bundles(
+    model: Any,
+    tokenizer: Any,
+    detectors: Sequence[DetectorName],
+    plan: Plan,
+    *,
+    layers: str | None = None,
+    progress: bool = False,
+) -> list[Bundle]:
+    """Several detectors share one pass over the corpus."""
+    own = plan.own()  # before the model loads, so that a bad file fails quickly
+    if isinstance(model, str | os.PathLike):
+        model, tokenizer = load_model(model)
+    elif tokenizer is None:
+        raise InputError("Training a loaded model needs its tokenizer: train(model, tokenizer).")
+    blocks = find_blocks(model, layers)
+    default_system = plan.recipe != "latentshield-paper"
+    chat_format = ChatFormat(tokenizer, default_system=default_system)
+    was_training = model.training
+    try:
+        model.eval()
+        with step("Preparing the examples", show=progress):
+            cache = ActivationCache(model, blocks, progress=progress)
+            data = _tokenised(own, plan.public(), chat_format, cache, model)
+        setup = Setup(model, blocks, chat_format.tokens, plan.seed, plan.paper, progress)
+        fitters = [FITTERS[name](setup) for name in detectors]
+        cache.fill((fitter.view, rows.prompts) for fitter in fitters for rows in fitter.needs(data))
+        with step("Fitting the n-gram baseline", show=progress):
+            fitted_on = data.part("probe", "forest", "validation").examples
+            baseline = NgramBaseline(fitted_on).score(data.part("calibration").examples)
+        return [_bundle(fitter, data, baseline, plan, chat_format) for fitter in fitters]
+    finally:
+        model.train(was_training)
+
+
+def _tokenised(
+    own: list[Example],
+    public: list[Example],
+    chat_format: ChatFormat,
+    cache: ActivationCache,
+    model: Any,
+) -> Dataset:
+    prompts = [chat_format.from_messages(e.messages, trust_system=e.trust_system) for e in own]
+    try:
+        check_length(model, prompts)
+    except PromptError as error:
+        raise error.at(own[error.index].place) from None
+    examples, limit = list(own), context_length(model)
+    for example in public:
+        try:
+            prompt = chat_format.from_messages(example.messages, trust_system=example.trust_system)
+        except InputError:
+            if len(example.messages) == 1:
+                raise
+            continue  # this model never sees such a chat: its template has no tool role, say
+        if limit is None or len(prompt) <= limit:
+            examples.append(example)
+            prompts.append(prompt)
+    return Dataset(examples, prompts, cache)
+
+
+def _bundle(
+    fitter: Fitter, data: Dataset, baseline: np.ndarray, plan: Plan, chat_format: ChatFormat
+) -> Bundle:
+    fitted = fitter.fit(data)
+    detector, held_out = fitted.detector, data.part("calibration")
+    scores, labels = held_out.scores(detector, fitter.view), held_out.labels
+    safe, unsafe = scores[~labels], scores[labels]
+    thresholds = {name: preset(rate, safe, unsafe) for name, rate in PRESETS.items()}
+    if fitted.paper_threshold is not None:
+        thresholds["paper"] = measured(*fitted.paper_threshold, safe, unsafe)
+        if plan.paper:
+            thresholds["default"] = thresholds["paper"]
+
+    setup = fitter.setup
+    binding, canaries = bind(setup.model, setup.blocks, chat_format, detector.layers[-1])
+    manifest = Manifest(
+        detector=detector_name(detector.name),
+        model=binding,
+        default_system=plan.recipe != "latentshield-paper",
+        thresholds=thresholds,
+        command=plan.command(name_of(setup.model), detector.name),
+        fitting={"examples": len(data) - len(held_out), **fitted.notes},
+        data=_credits(data.examples),
+        quality=Quality(
+            safe_rows=len(safe),
+            unsafe_rows=len(unsafe),
+            auroc=roc_auc_score(labels, scores),
+            baseline_auroc=roc_auc_score(labels, baseline),
+            baseline_caught=preset(
+                PRESETS["default"], baseline[~labels], baseline[labels]
+            ).unsafe_caught,
+        ),
+    )
+    return Bundle(manifest, detector, canaries, torch.from_numpy(np.sort(unsafe)))
+
+
+def _credits(examples: Sequence[Example]) -> list[Credit]:
+    fitted = {span.row.source for e in examples if e.part != "calibration" for span in e.spans}
+    counts = Counter(e.spans[0].row.source for e in examples if e.variant == "plain")
+    credits = []
+    for source in sorted(fitted | counts.keys()):
+        if source in catalogue():
+            authors, licence = catalogue()[source].authors, catalogue()[source].licence
+        elif source.startswith(WRITTEN):
+            authors, licence = "model-written for guardgen", "as guardgen"
+        else:
+            authors, licence = "supplied with --data", "not stated"
+        held_out = source not in fitted
+        credits.append(
+            Credit(
+                source=source,
+                rows=counts[source],
+                held_out=held_out,
+                authors=authors,
+                licence=licence,
+            )
+        )
+    return credits
