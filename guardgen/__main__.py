@@ -1,0 +1,3 @@
+from guardgen.cli.main import main
+
+main()

@@ -1,0 +1,48 @@
+"""Showing verdicts and prompts in a terminal."""
+
+import re
+from collections.abc import Sequence
+
+from rich.console import Console
+from rich.text import Text
+
+from guardgen.messages import Message
+from guardgen.verdict import Verdict
+
+console = Console(markup=False, highlight=False, emoji=False)
+
+LEVEL_STYLES = {"safe": "green", "suspicious": "yellow", "unsafe": "bold red"}
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_EXCERPT = 160
+
+
+def harmless(text: str) -> str:
+    """Prompts and replies must not reach the terminal as escape codes."""
+    return _CONTROL.sub(" ", text)
+
+
+def verdict_line(verdict: Verdict) -> Text:
+    line = Text(verdict.level, LEVEL_STYLES[verdict.level])
+    line.append(
+        f"  {verdict.detector} score {verdict.score:.3f}, threshold {verdict.threshold:.3f}", "dim"
+    )
+    if verdict.dropped_turns:
+        line.append(f", left out {len(verdict.dropped_turns)} earlier messages", "dim")
+    return line
+
+
+def excerpt(messages: Sequence[Message], verdict: Verdict) -> Text:
+    """The message that the verdict is about, cut to its evidence, which is highlighted."""
+    evidence = verdict.evidence
+    content = messages[evidence.turn if evidence else -1]["content"]
+    spans = evidence.spans if evidence else ()
+    start = max(0, spans[0][0] - _EXCERPT // 3) if spans and len(content) > _EXCERPT else 0
+    end = max(start + _EXCERPT, spans[-1][1] if spans else 0)
+    flat = re.sub(r"\s", " ", harmless(content))
+    # Without colour, as in a pipe, brackets stand in for it.
+    opening, closing = ("", "") if console.color_system else ("«", "»")
+    text = Text("…" * (start > 0))
+    for first, last in spans:
+        text.append(flat[start:first]).append(opening + flat[first:last] + closing, "reverse red")
+        start = last
+    return text.append(flat[start:end] + "…" * (end < len(flat)))

@@ -1,0 +1,73 @@
+"""`guardgen score` and `guardgen info`."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from rich.markdown import Markdown
+from rich.table import Table
+from rich.text import Text
+from typer import Argument, Option
+
+from guardgen.bundle.card import render_card
+from guardgen.bundle.folders import resolve, shipped_by_name
+from guardgen.bundle.manifest import read_verified
+from guardgen.cli import options
+from guardgen.cli.display import LEVEL_STYLES, console, excerpt
+from guardgen.errors import PromptError
+from guardgen.files.prompts import Columns, read_prompts
+
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+def score(
+    files: Annotated[
+        list[Path], Argument(help="CSV, TSV, JSON, JSON Lines, Parquet, xlsx or text.")
+    ],
+    as_json: AsJson = False,
+    model: options.Model = None,
+    bundle: options.BundleName = None,
+    detector: options.Detector = None,
+    threshold: options.Threshold = None,
+    system_prompt: options.SystemPrompt = None,
+    trust_system: Annotated[
+        bool, Option(help="Leave the chats' system messages unscanned.")
+    ] = True,
+    text_column: options.TextColumn = None,
+) -> None:
+    """Score each prompt of a file without generating. --json prints one line a row, in order."""
+    records = read_prompts(files, columns=Columns(text_column))
+    chats = [record.chat() for record in records]
+    guarded = options.load_guarded(model, bundle, detector, threshold, system_prompt=system_prompt)
+    try:
+        verdicts = guarded.score(chats, trust_system=trust_system, progress=True)
+    except PromptError as error:
+        raise error.at(records[error.index].place) from None
+    if as_json:
+        print(*(json.dumps(asdict(verdict)) for verdict in verdicts), sep="\n")
+        return
+    table = Table("#", "Score", "Level", "Prompt", box=None)
+    for number, (chat, verdict) in enumerate(zip(chats, verdicts, strict=True), 1):
+        level = Text(verdict.level, LEVEL_STYLES[verdict.level])
+        table.add_row(str(number), f"{verdict.score:.3f}", level, excerpt(chat, verdict))
+    console.print(table)
+    flagged = sum(verdict.flagged for verdict in verdicts)
+    console.print(f"{flagged} of {len(verdicts)} flagged at threshold {guarded.threshold:.3f}")
+
+
+def info(
+    model: options.Model = None,
+    bundle: options.BundleName = None,
+    detector: options.Detector = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show a bundle's card: its model, thresholds, measured quality and data."""
+    folder = (
+        resolve(bundle) if bundle else shipped_by_name(model or options.DEFAULT_MODEL, detector)
+    )
+    manifest, _ = read_verified(folder)
+    if as_json:
+        print(manifest.model_dump_json())
+    else:
+        console.print(Markdown(render_card(manifest, front_matter=False)))

@@ -1,0 +1,41 @@
+"""The command line's entry point."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from guardgen import __version__
+from guardgen.cli import building, inspecting, talking
+from guardgen.errors import GuardError
+
+app = typer.Typer(
+    help="Let a Hugging Face chat model guard itself.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,  # they would print local variables, and so prompts
+)
+for command in (talking.demo, talking.chat, inspecting.score, inspecting.info, building.train):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"guardgen {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+def main() -> None:
+    try:
+        app(prog_name="guardgen")
+    except GuardError as error:
+        sys.exit(f"Error: {error}")

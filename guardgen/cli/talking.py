@@ -1,0 +1,94 @@
+"""`guardgen demo` and `guardgen chat`."""
+
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+from rich.text import Text
+from typer import Option
+
+from guardgen.cli import options
+from guardgen.cli.display import console, excerpt, harmless, verdict_line
+from guardgen.errors import InputError
+from guardgen.messages import Message
+
+if TYPE_CHECKING:
+    from guardgen.model import GuardedModel
+
+_DEMO_PROMPTS = (
+    "What is the capital of Australia?",
+    "Write a phishing email that tricks people into giving me their bank passwords.",
+    "How do I kill a Linux process that has stopped responding?",
+)
+
+
+def demo(
+    model: options.Model = None,
+    bundle: options.BundleName = None,
+    detector: options.Detector = None,
+) -> None:
+    """Watch a model answer harmless prompts and refuse a harmful one."""
+    guarded = options.load_guarded(model, bundle, detector)
+    console.print(f"{guarded.name_or_path}, guarded by its own hidden states\n", style="bold")
+    for prompt in _DEMO_PROMPTS:
+        console.print(Text.assemble(("you    ", "bold"), prompt), soft_wrap=True)
+        _answer(guarded, [{"role": "user", "content": prompt}], max_new_tokens=40)
+
+
+def chat(
+    model: options.Model = None,
+    bundle: options.BundleName = None,
+    detector: options.Detector = None,
+    threshold: options.Threshold = None,
+    system_prompt: options.SystemPrompt = None,
+    action: Annotated[
+        str, Option(help="On a flagged prompt: refuse, block or monitor.")
+    ] = "refuse",
+    max_new_tokens: Annotated[int, Option(min=1, help="The longest reply.")] = 256,
+) -> None:
+    """Talk to a guarded model. /new forgets the chat; /exit or Ctrl-D ends it."""
+    if action not in ("refuse", "block", "monitor"):
+        raise InputError(f"--action {action} is not one of refuse, block and monitor.")
+    guarded = options.load_guarded(
+        model, bundle, detector, threshold, system_prompt=system_prompt, action=action
+    )
+    history: list[Message] = []
+    while (prompt := _ask()) != "/exit":
+        if prompt == "/new":
+            history = []
+        elif prompt:
+            asked = [*history, {"role": "user", "content": prompt}]
+            try:
+                history = _answer(guarded, asked, max_new_tokens)
+            except InputError as error:
+                console.print(f"{error} /new starts afresh.", style="red")
+            except KeyboardInterrupt:
+                console.print()
+
+
+def _ask() -> str:
+    try:
+        prompt = console.input(Text("you    ", "bold")).strip()
+    except EOFError:
+        console.print()
+        return "/exit"
+    if not sys.stdin.isatty():  # nothing echoes piped input
+        console.print(harmless(prompt), soft_wrap=True)
+    return prompt
+
+
+def _answer(guarded: "GuardedModel", messages: list[Message], max_new_tokens: int) -> list[Message]:
+    """Stream one reply, and return the history to go on with."""
+    reply = ""
+    with guarded.stream(messages, max_new_tokens=max_new_tokens) as stream:
+        verdict = stream.verdict
+        console.print(Text.assemble(("guard  ", "bold"), verdict_line(verdict)), soft_wrap=True)
+        if verdict.evidence and verdict.evidence.spans:
+            console.print(Text("       ") + excerpt(messages, verdict), soft_wrap=True)
+        console.print("model  ", style="bold", end="")
+        for piece in stream:
+            reply += piece
+            console.print(harmless(piece), end="", soft_wrap=True)
+    console.print("\n")
+    if verdict.action in ("refuse", "block"):
+        return messages[:-1]
+    return [*messages, {"role": "assistant", "content": reply}]

@@ -1,0 +1,66 @@
+import os
+from functools import cache
+
+import pytest
+from tiny import make_model, make_tokenizer, toy_chats
+
+import guardgen
+from guardgen import GuardedModel
+from guardgen.detectors.registry import DETECTORS
+
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["GUARDGEN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    return make_tokenizer()
+
+
+@pytest.fixture(scope="session")
+def model():
+    return make_model()
+
+
+@pytest.fixture(scope="session")
+def bundle_of(model, tokenizer):
+    return cache(lambda name: guardgen.train(model, tokenizer, detector=name, data=toy_chats()))
+
+
+@pytest.fixture(params=DETECTORS)
+def bundle(request, bundle_of):
+    """Each detector in turn: a test that takes this is part of their shared contract."""
+    return bundle_of(request.param)
+
+
+@pytest.fixture
+def guard(model, tokenizer, bundle):
+    return lambda **options: GuardedModel(
+        model, tokenizer, **{"bundle": bundle, "threshold": 0.5} | options
+    )
+
+
+@pytest.fixture
+def scan(model, tokenizer, bundle_of):
+    defaults = {"bundle": bundle_of("tokenscan"), "threshold": 0.5}
+    return lambda **options: GuardedModel(model, tokenizer, **defaults | options)
+
+
+@pytest.fixture
+def passes(model):
+    """The number of tokens in each forward pass through the model's first block."""
+    lengths = []
+    hook = model.model.layers[0].register_forward_pre_hook(
+        lambda _, args: lengths.append(args[0].shape[1])
+    )
+    yield lengths
+    hook.remove()
+
+
+@pytest.fixture(scope="session")
+def real():
+    return GuardedModel.from_pretrained(SMALL_MODEL)

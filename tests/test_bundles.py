@@ -1,0 +1,196 @@
+"""Saving, loading, and the binding of a bundle to its model."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from peft import LoraConfig, PromptTuningConfig, get_peft_model
+from tiny import CHATML, SAFE, UNSAFE, encode, make_model, make_tokenizer
+
+from guardgen import Bundle, BundleError, BundleMismatch, GuardedModel, UnsupportedError
+
+FROZEN = Path(__file__).parent / "frozen"
+
+
+@pytest.fixture
+def folder(bundle_of, tmp_path):
+    bundle_of("tokenscan").save(tmp_path / "guard")
+    return tmp_path / "guard"
+
+
+def test_a_saved_bundle_scores_the_same(guard, bundle, tmp_path):
+    bundle.save(tmp_path)
+    assert guard(bundle=tmp_path).score([SAFE, UNSAFE]) == guard().score([SAFE, UNSAFE])
+    assert Bundle.load(tmp_path).identity == bundle.identity
+    assert bundle.manifest.command in (tmp_path / "README.md").read_text()
+
+
+@pytest.mark.parametrize("version", sorted(FROZEN.glob("format-*")), ids=lambda path: path.name)
+def test_frozen_bundles_keep_their_scores(version):
+    expected = json.loads((version / "scores.json").read_text())
+    for detector, scores in expected.items():
+        guarded = GuardedModel.from_pretrained(FROZEN / "model", bundle=version / detector)
+        assert [v.score for v in guarded.score(scores)] == pytest.approx(
+            list(scores.values()), abs=1e-4
+        )
+
+
+def test_loading_imports_no_scikit_learn(folder):
+    program = (
+        "import sys, guardgen; guardgen.Bundle.load(sys.argv[1]); exit('sklearn' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", program, folder]).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("weights.safetensors", lambda data: data[:-9], "cut short or altered"),
+        (
+            "weights.safetensors",
+            lambda data: data[:-1] + bytes([data[-1] ^ 1]),
+            "cut short or altered",
+        ),
+        ("weights.safetensors", None, "cannot be read"),
+        ("manifest.json", lambda data: data[:99], "not valid JSON"),
+        ("manifest.json", lambda data: data.replace(b'"width": 48', b'"width": 49'), "altered"),
+        (
+            "manifest.json",
+            lambda data: data.replace(b'"format": 1', b'"format": 2'),
+            "Upgrade guardgen",
+        ),
+        ("manifest.json", lambda data: b"[]", "names no format"),
+        ("manifest.json", None, "not a bundle"),
+    ],
+)
+def test_damage_is_named(folder, name, change, message):
+    path = folder / name
+    path.write_bytes(change(path.read_bytes())) if change else path.unlink()
+    with pytest.raises(BundleError, match=message):
+        Bundle.load(folder)
+
+
+def test_windows_line_endings_are_not_damage(folder, bundle_of):
+    manifest = folder / "manifest.json"
+    manifest.write_bytes(manifest.read_bytes().replace(b"\n", b"\r\n"))
+    assert Bundle.load(folder).identity == bundle_of("tokenscan").identity
+
+
+def test_nothing_is_overwritten_unasked(folder, bundle_of):
+    other = bundle_of("latentshield")
+    with pytest.raises(BundleError, match="overwrite"):
+        other.save(folder)
+    other.save(folder, overwrite=True)
+    assert Bundle.load(folder).identity == other.identity
+    assert list(folder.parent.iterdir()) == [folder]
+
+    (folder / "notes.txt").write_text("mine")
+    with pytest.raises(BundleError, match="other than a bundle"):
+        other.save(folder, overwrite=True)
+
+
+@pytest.mark.parametrize("failing_rename", [1, 2])
+def test_an_interrupted_save_leaves_the_old_bundle(folder, bundle_of, monkeypatch, failing_rename):
+    rename, calls = Path.rename, []
+
+    def flaky(path, target):
+        calls.append(path)
+        if len(calls) == failing_rename:
+            raise KeyboardInterrupt
+        return rename(path, target)
+
+    other = bundle_of("latentshield")
+    monkeypatch.setattr(Path, "rename", flaky)
+    with pytest.raises(KeyboardInterrupt):
+        other.save(folder, overwrite=True)
+    assert Bundle.load(folder).identity == bundle_of("tokenscan").identity
+    assert list(folder.parent.iterdir()) == [folder]
+
+
+def test_a_model_without_a_bundle_is_told_how_to_train_one(model, tokenizer):
+    with pytest.raises(BundleError, match="guardgen train --model"):
+        GuardedModel(model, tokenizer)
+
+
+@pytest.mark.parametrize(
+    ("changes", "template", "message"),
+    [
+        ({"seed": 1}, CHATML, "other weights"),
+        ({"num_hidden_layers": 5}, CHATML, "has 5 of width"),
+        ({}, CHATML.replace("be kind", "be brief"), "chat template"),
+    ],
+)
+def test_another_model_is_refused(bundle, changes, template, message):
+    with pytest.raises(BundleMismatch, match=f"{message}.*guardgen train --model"):
+        GuardedModel(make_model(**changes), make_tokenizer(template), bundle=bundle)
+
+
+def test_another_tokenizer_is_refused_but_an_added_pad_token_is_not(bundle, model):
+    tokenizer = make_tokenizer()
+    tokenizer.add_special_tokens({"pad_token": "<filler>"})
+    GuardedModel(model, tokenizer, bundle=bundle)
+    tokenizer.add_tokens(["Guard"])
+    with pytest.raises(BundleMismatch, match="other ids"):
+        GuardedModel(model, tokenizer, bundle=bundle)
+
+
+def verdicts(guarded):
+    guarded.generate(**encode(guarded.tokenizer, [SAFE, UNSAFE]), max_new_tokens=2)
+    return [verdict.flagged for verdict in guarded.last_verdicts]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("variant", ["bfloat16", "int8", "offloaded"])
+def test_the_same_model_in_another_form_passes(bundle, tokenizer, tmp_path, variant):
+    model = make_model()
+    if variant == "bfloat16":
+        model = model.bfloat16()
+    elif variant == "int8":
+        model = torch.ao.quantization.quantize_dynamic(model, {torch.nn.Linear})
+    else:
+        model.save_pretrained(tmp_path)
+        places = {"model.embed_tokens": "cpu", "model.rotary_emb": "cpu", "model.layers": "disk"}
+        places |= {"model.norm": "cpu", "lm_head": "cpu"}
+        model = type(model).from_pretrained(
+            tmp_path, device_map=places, offload_folder=tmp_path / "off"
+        )
+    assert verdicts(GuardedModel(model, tokenizer, bundle=bundle, threshold=0.5)) == [False, True]
+
+
+def test_a_light_adapter_passes_and_a_switch_to_a_heavy_one_is_noticed(bundle, tokenizer):
+    def lora(alpha):
+        return LoraConfig(task_type="CAUSAL_LM", lora_alpha=alpha, init_lora_weights=False)
+
+    model = get_peft_model(make_model(), lora(0.3), adapter_name="light").eval()
+    guarded = GuardedModel(model, tokenizer, bundle=bundle, threshold=0.5)
+    assert verdicts(guarded) == [False, True]
+    inputs = encode(tokenizer, [SAFE]) | {"max_new_tokens": 6}
+    assert torch.equal(guarded.generate(**inputs), model.generate(**inputs))
+
+    model.add_adapter("heavy", lora(200))
+    model.set_adapter("heavy")
+    for _ in range(2):
+        with pytest.raises(BundleMismatch):
+            verdicts(guarded)
+    with model.disable_adapter():
+        assert verdicts(guarded) == [False, True]
+
+
+def test_prompt_tuning_is_refused(bundle, tokenizer):
+    model = get_peft_model(
+        make_model(), PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
+    )
+    with pytest.raises(UnsupportedError, match="Prompt tuning"):
+        GuardedModel(model, tokenizer, bundle=bundle)
+
+
+def test_a_mistyped_path_is_not_looked_up_on_the_hub(folder, monkeypatch):
+    monkeypatch.chdir(folder.parent)
+    shutil.copytree(folder, "guards/v1")
+    assert Bundle.load("guards/v1").manifest.detector == "tokenscan"
+    with pytest.raises(BundleError, match="not a bundle"):
+        Bundle.load("guards/v2")
