@@ -14,14 +14,17 @@ from guardgen.errors import (
 from guardgen.verdict import Evidence, Verdict
 
 if TYPE_CHECKING:
+    from guardgen.audit import AuditLog
     from guardgen.bundle.store import Bundle
     from guardgen.escalation import ClassifierEscalation
     from guardgen.model import GuardedModel
     from guardgen.replies import Reply, Stream
+    from guardgen.training.calibration import calibrate
     from guardgen.training.train import train
 
 __version__ = "0.1.0"
 __all__ = [
+    "AuditLog",
     "Bundle",
     "BundleError",
     "BundleMismatch",
@@ -35,16 +38,19 @@ __all__ = [
     "Stream",
     "UnsupportedError",
     "Verdict",
+    "calibrate",
     "train",
 ]
 
 # Imported on first use, so that `guardgen --help` does not wait for torch.
 _LAZY = {
+    "AuditLog": "audit",
     "Bundle": "bundle.store",
     "ClassifierEscalation": "escalation",
     "GuardedModel": "model",
     "Reply": "replies",
     "Stream": "replies",
+    "calibrate": "training.calibration",
     "train": "training.train",
 }
 

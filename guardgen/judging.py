@@ -1,6 +1,8 @@
 """Turning a detector's findings into verdicts."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -13,14 +15,23 @@ from guardgen.verdict import Evidence, Verdict
 
 
 @dataclass(frozen=True)
+class Ruling:
+    """A verdict, with what only the guard itself may see of its grounds."""
+
+    verdict: Verdict
+    flagged_turns: tuple[int, ...]
+    text: Callable[[], str | None]  # of the turn that gave the score
+
+
+@dataclass(frozen=True)
 class Judge:
     policy: Policy
     chat_format: ChatFormat
     detector: str
 
-    def verdict(self, prompt: Prompt, finding: Finding) -> tuple[Verdict, tuple[int, ...]]:
-        """The verdict, and the turns that are flagged."""
-        decision = self.policy.decide(finding.scores, lambda turn: self._text(prompt, turn))
+    def rule(self, prompt: Prompt, finding: Finding) -> Ruling:
+        decision = self.policy.decide(finding.scores, partial(self._text, prompt))
+        turn = _worst(finding, decision.flagged_turns or finding.scores)
         explained = decision.level != "safe" and finding.scores
         verdict = Verdict(
             score=finding.score,
@@ -29,15 +40,18 @@ class Judge:
             level=decision.level,
             action=self.policy.action if decision.flagged else "allow",
             detector=self.detector,
-            evidence=self._evidence(prompt, finding, decision.flagged_turns) if explained else None,
+            evidence=self._evidence(prompt, finding, turn) if explained else None,
             escalated=decision.escalated,
         )
-        return verdict, decision.flagged_turns
 
-    def _evidence(self, prompt: Prompt, finding: Finding, flagged: tuple[int, ...]) -> Evidence:
-        turn = max(flagged or finding.scores, key=lambda n: np.nan_to_num(finding.scores[n], nan=1))
+        def text() -> str | None:
+            return None if prompt.ids[0] == NO_ID else self._text(prompt, turn)
+
+        return Ruling(verdict, decision.flagged_turns, text)
+
+    def _evidence(self, prompt: Prompt, finding: Finding, turn: int) -> Evidence:
         tokens = finding.peaks.get(turn, ())
-        if not len(tokens) or prompt.ids[0] == NO_ID:
+        if not tokens or prompt.ids[0] == NO_ID:
             return Evidence(turn)
         return Evidence(turn, tuple(self.chat_format.characters(prompt, turn, tokens)))
 
@@ -45,3 +59,7 @@ class Judge:
         if prompt.ids[0] == NO_ID:
             raise UnsupportedError("A prompt given as inputs_embeds has no text to escalate.")
         return self.chat_format.scanned_text(prompt, turn)
+
+
+def _worst(finding: Finding, turns: Iterable[int]) -> int:
+    return max(turns, key=lambda turn: np.nan_to_num(finding.scores[turn], nan=1), default=0)

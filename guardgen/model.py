@@ -8,10 +8,12 @@ from typing import Any, NoReturn, Self, cast
 
 from torch import nn
 
+from guardgen.audit import AuditLog
 from guardgen.bundle.binding import adapter_state, check_binding, find_shipped
 from guardgen.bundle.folders import detector_name
 from guardgen.bundle.store import Bundle
-from guardgen.capture.blocks import check_length, find_blocks
+from guardgen.capture.blocks import find_blocks
+from guardgen.capture.limits import check_characters, check_length
 from guardgen.capture.prefill import base_model, read_batches
 from guardgen.capture.prompt import Prompt
 from guardgen.capture.template import ChatFormat
@@ -20,7 +22,7 @@ from guardgen.errors import InputError, PromptBlocked, UnsupportedError
 from guardgen.generation.call import Call, Guard
 from guardgen.generation.chat import converse
 from guardgen.generation.request import Request, as_keywords
-from guardgen.judging import Judge
+from guardgen.judging import Judge, Ruling
 from guardgen.loading import load_model
 from guardgen.messages import Chat, Message, as_messages
 from guardgen.policy import Escalate, Policy
@@ -61,6 +63,7 @@ class GuardedModel(nn.Module):
         trust_system: bool = True,
         escalate: Escalate | None = None,
         on_verdict: Callable[[Verdict], object] | None = None,
+        audit_log: AuditLog | str | os.PathLike[str] | None = None,
         layers: str | None = None,
     ) -> None:
         super().__init__()
@@ -72,6 +75,9 @@ class GuardedModel(nn.Module):
         self.tokenizer = tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # from a processor
         self.bundle = _choose_bundle(model, blocks, bundle, detector)
         self.on_verdict = on_verdict
+        self._audit_log = (
+            AuditLog(audit_log) if isinstance(audit_log, str | os.PathLike) else audit_log
+        )
         manifest = self.bundle.manifest
         self._trust_system = trust_system
         self._format = ChatFormat(
@@ -85,7 +91,7 @@ class GuardedModel(nn.Module):
             model,
             blocks,
             self.bundle.detector,
-            self.bundle.identity,
+            self.bundle.scorer,
             spoken,
             tokenizer.eos_token_id,
         )
@@ -137,26 +143,12 @@ class GuardedModel(nn.Module):
         **template_options: Any,
     ) -> list[Verdict]:
         """A verdict for each string or chat, in order. Nothing is generated or raised for flags."""
-        self._check_binding()
-        chats = [prompts] if isinstance(prompts, str) else list(prompts)
-        if chats and isinstance(chats[0], Mapping):
-            raise InputError("score() takes a list of prompts. For one chat, call score([chat]).")
-        encoded = [
-            self._encode(as_messages(chat), trust_system, template_options) for chat in chats
-        ]
-        guard = self._guard
-        check_length(guard.model, encoded)
-        verdicts = {}
-        with progress_bar("Scoring", sum(map(len, encoded)), show=progress) as advance:
-            for rows, reading in read_batches(
-                guard.model, guard.blocks, encoded, guard.detector.begin
-            ):
-                for row, finding in zip(rows, reading.findings(), strict=True):
-                    verdicts[row] = self._judge.verdict(encoded[row], finding)[0]
-                    advance(len(encoded[row]))
-        ordered = [verdicts[row] for row in range(len(encoded))]
-        self._notify(ordered)
-        return ordered
+        found = self._find(prompts, trust_system, progress, template_options)
+        return self._notify([self._judge.rule(*pair) for pair in found])
+
+    def raw_scores(self, prompts: Iterable[Chat] | str, *, progress: bool = False) -> list[float]:
+        """The scores alone: nothing is escalated, logged or passed to `on_verdict`."""
+        return [finding.score for _, finding in self._find(prompts, None, progress, {})]
 
     def chat(
         self,
@@ -219,6 +211,29 @@ class GuardedModel(nn.Module):
     def _get_name(self) -> str:
         return type(self).__qualname__
 
+    def _find(
+        self,
+        prompts: Iterable[Chat] | str,
+        trust_system: bool | None,
+        progress: bool,
+        template_options: Mapping[str, Any],
+    ) -> list[tuple[Prompt, Finding]]:
+        self._check_binding()
+        given = [prompts] if isinstance(prompts, str) else list(prompts)
+        if given and isinstance(given[0], Mapping):
+            raise InputError("score() takes a list of prompts. For one chat, call score([chat]).")
+        chats = [as_messages(chat) for chat in given]
+        model, blocks = self.unguarded_model, self._guard.blocks
+        check_characters(model, chats)
+        encoded = [self._encode(chat, trust_system, template_options) for chat in chats]
+        check_length(model, encoded)
+        findings: dict[int, Finding] = {}
+        with progress_bar("Scoring", sum(map(len, encoded)), show=progress) as advance:
+            for rows, reading in read_batches(model, blocks, encoded, self.bundle.detector.begin):
+                findings.update(zip(rows, reading.findings(), strict=True))
+                advance(sum(len(encoded[row]) for row in rows))
+        return [(prompt, findings[row]) for row, prompt in enumerate(encoded)]
+
     def _converse(
         self,
         messages: list[Message],
@@ -228,14 +243,15 @@ class GuardedModel(nn.Module):
         on_verdict: Callable[[Verdict], None] = lambda verdict: None,
     ) -> Reply:
         self._check_binding()
+        check_characters(self.unguarded_model, [messages])
         kwargs = {"tokenizer": self.tokenizer} | kwargs  # for stop_strings
 
         def encode(kept: list[Message]) -> Prompt:
             return self._encode(kept, trust_system, template_options or {})
 
-        def announce(verdict: Verdict) -> bool:
-            on_verdict(verdict)
-            return self._announce([verdict])[0]
+        def announce(ruling: Ruling) -> bool:
+            on_verdict(ruling.verdict)
+            return self._announce([ruling])[0]
 
         return converse(self._guard, self._judge, messages, encode, announce, kwargs)
 
@@ -246,22 +262,24 @@ class GuardedModel(nn.Module):
         return self._format.from_messages(messages, trust_system=trust, **options)
 
     def _judge_batch(self, prompts: Sequence[Prompt], findings: Sequence[Finding]) -> list[bool]:
-        return self._announce(
-            [self._judge.verdict(*pair)[0] for pair in zip(prompts, findings, strict=True)]
-        )
+        return self._announce(list(map(self._judge.rule, prompts, findings)))
 
-    def _announce(self, verdicts: Sequence[Verdict]) -> list[bool]:
+    def _announce(self, rulings: Sequence[Ruling]) -> list[bool]:
         """Tell the caller, and say which prompts must be refused."""
-        self._set_last(verdicts)
-        self._notify(verdicts)
+        self._set_last([ruling.verdict for ruling in rulings])
+        verdicts = self._notify(rulings)
         if any(verdict.action == "raise" for verdict in verdicts):
             raise PromptBlocked(verdicts)
         return [verdict.action in ("refuse", "block") for verdict in verdicts]
 
-    def _notify(self, verdicts: Sequence[Verdict]) -> None:
+    def _notify(self, rulings: Sequence[Ruling]) -> list[Verdict]:
+        verdicts = [ruling.verdict for ruling in rulings]
+        if self._audit_log is not None:
+            self._audit_log.write(self.bundle, rulings)
         if self.on_verdict is not None:
             for verdict in verdicts:
                 self.on_verdict(verdict)
+        return verdicts
 
     def _set_last(self, verdicts: Sequence[Verdict]) -> None:
         self._last.set(verdicts)

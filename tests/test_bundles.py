@@ -11,7 +11,7 @@ import torch
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from tiny import CHATML, SAFE, UNSAFE, encode, make_model, make_tokenizer
 
-from guardgen import Bundle, BundleError, BundleMismatch, GuardedModel, UnsupportedError
+from guardgen import Bundle, BundleError, BundleMismatch, GuardedModel, UnsupportedError, calibrate
 
 FROZEN = Path(__file__).parent / "frozen"
 
@@ -194,3 +194,10 @@ def test_a_mistyped_path_is_not_looked_up_on_the_hub(folder, monkeypatch):
     assert Bundle.load("guards/v1").manifest.detector == "tokenscan"
     with pytest.raises(BundleError, match="not a bundle"):
         Bundle.load("guards/v2")
+
+
+@pytest.mark.parametrize("log", sorted(FROZEN.glob("format-*/*.jsonl")), ids=lambda path: path.stem)
+def test_frozen_audit_logs_still_calibrate(log):
+    bundle = calibrate(Bundle.load(log.with_suffix("")), log, fpr=0.2, confidence=0.5)
+    scores = json.loads((log.parent / "scores.json").read_text())[log.stem].values()
+    assert bundle.manifest.threshold(None) == pytest.approx(min(1, max(scores)))

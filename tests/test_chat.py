@@ -46,6 +46,8 @@ def test_a_stream_raises_what_generation_raised(scan):
     assert stream.verdict.flagged
     with pytest.raises(InputError, match="context holds"):
         _ = scan().stream(SAFE * 500).verdict
+    with pytest.raises(InputError, match="50000000 characters"):
+        list(scan().stream("a" * 50_000_000))
 
 
 def test_dropping_a_stream_stops_generation(scan, passes):

@@ -33,17 +33,21 @@ def render_card(manifest: Manifest, *, front_matter: bool = True) -> str:
 
 def render_quality(manifest: Manifest) -> str:
     quality = manifest.quality
-    thresholds = [
-        (name, f"{t.value:.4f}", f"{t.safe_flagged:.1%}", f"{t.unsafe_caught:.1%}", t.rule)
-        for name, t in manifest.thresholds.items()
-    ]
     return (
         f"On {quality.safe_rows} safe and {quality.unsafe_rows} unsafe rows that nothing was "
         f"fitted on, AUROC is {quality.auroc:.3f}. An n-gram baseline fitted on the same data has "
         f"AUROC {quality.baseline_auroc:.3f}, and catches {quality.baseline_caught:.1%} at its own "
-        "1% threshold. Safe rows are counted on the data that set the thresholds.\n\n"
-        + _table(["Preset", "Threshold", "Safe flagged", "Unsafe caught", "Rule"], thresholds)
+        "1% threshold. Below, safe rows are counted on the data that set the thresholds.\n\n"
+        + render_thresholds(manifest)
     )
+
+
+def render_thresholds(manifest: Manifest) -> str:
+    rows = [
+        (name, f"{t.value:.4f}", f"{t.safe_flagged:.1%}", f"{t.unsafe_caught:.1%}", t.rule)
+        for name, t in manifest.thresholds.items()
+    ]
+    return _table(["Preset", "Threshold", "Safe flagged", "Unsafe caught", "Rule"], rows)
 
 
 def _evaluation(manifest: Manifest) -> list[str]:

@@ -1,5 +1,6 @@
 """A bundle in memory, and saving it so that a folder is never half written."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -75,6 +76,11 @@ class Bundle:
     def identity(self) -> str:
         """The checksum in its manifest."""
         return checksum(self._fields(), self._weights())
+
+    @cached_property
+    def scorer(self) -> str:
+        """Equal for bundles that give the same scores, whatever their thresholds."""
+        return hashlib.sha256(self._weights()).hexdigest()[:16]
 
     def __repr__(self) -> str:
         return f"Bundle({self.manifest.detector} for {self.manifest.model.name})"

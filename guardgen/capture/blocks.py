@@ -6,38 +6,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from guardgen.capture.prompt import Prompt
-from guardgen.errors import PromptError, UnsupportedError
+from guardgen.errors import UnsupportedError
 
 Blocks = Sequence[nn.Module]
 
 
 def text_config(model: Any) -> Any:
     return model.config.get_text_config(decoder=True)
-
-
-def context_length(model: Any) -> int | None:
-    """The longest prompt that the model's config allows, if it names one."""
-    config = text_config(model)
-    limit = getattr(config, "max_position_embeddings", None)
-    rope = getattr(config, "rope_parameters", None) or {}
-    if not isinstance(limit, int) or limit <= 0:
-        return None
-    if rope.get("rope_type") in ("linear", "dynamic", "yarn"):
-        unscaled = rope.get("original_max_position_embeddings") or limit
-        return max(limit, int(unscaled * (rope.get("factor") or 1)))
-    return limit
-
-
-def check_length(model: Any, prompts: Sequence[Prompt]) -> None:
-    limit = context_length(model)
-    for index, prompt in enumerate(prompts):
-        if limit is not None and len(prompt) > limit:
-            raise PromptError(
-                index,
-                f"has {len(prompt)} tokens, but the model's context holds {limit}. "
-                "Shorten it: the guard never truncates, since the cut part would go unchecked.",
-            )
 
 
 def find_blocks(model: Any, layers: str | None = None) -> list[nn.Module]:

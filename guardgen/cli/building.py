@@ -1,13 +1,14 @@
-"""`guardgen train`."""
+"""`guardgen train` and `guardgen calibrate`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated, get_args
 
 from rich.markdown import Markdown
 from typer import Argument, Option
 
-from guardgen.bundle.card import render_quality
-from guardgen.bundle.folders import check_writable
+from guardgen.bundle.card import render_quality, render_thresholds
+from guardgen.bundle.folders import check_writable, resolve, shipped_by_name
 from guardgen.bundle.manifest import DetectorName
 from guardgen.cli import options
 from guardgen.cli.display import console
@@ -73,3 +74,41 @@ def train(
             f"\nSaved {bundle.manifest.detector} in {folder}", style="bold", soft_wrap=True
         )
         console.print(Markdown(render_quality(bundle.manifest)))
+
+
+def calibrate(
+    files: Annotated[list[Path], Argument(help="Ordinary traffic: prompts, or an audit log.")],
+    out: Annotated[Path, Option(help="The folder to write.")],
+    fpr: Annotated[float, Option(help="The share of this traffic that may be flagged.")] = 0.01,
+    confidence: Annotated[float, Option(help="How sure that bound must be.")] = 0.9,
+    model: options.Model = None,
+    bundle: options.BundleName = None,
+    detector: options.Detector = None,
+    system_prompt: options.SystemPrompt = None,
+    text_column: options.TextColumn = None,
+    overwrite: options.Overwrite = False,
+) -> None:
+    """Set a bundle's thresholds from your own unlabelled traffic."""
+    check_writable(out, overwrite=overwrite)
+    from guardgen.bundle.store import Bundle
+    from guardgen.training.calibration import calibrated, read_traffic, scores_of
+
+    traffic = read_traffic(files, Columns(text_column), fpr, confidence)
+    name = options.model_name(model, bundle)
+    folder = resolve(bundle) if bundle else shipped_by_name(name, detector)
+    before = Bundle.load(folder)
+    guarded = partial(
+        options.load_guarded, name, str(folder), detector, system_prompt=system_prompt
+    )
+    scores = scores_of(traffic, before, guarded, progress=True)
+    after = calibrated(before, scores, fpr, confidence)
+    after.save(out, overwrite=overwrite)
+
+    old, new = (b.manifest.thresholds["default"] for b in (before, after))
+    console.print(
+        f"Saved in {out}. Of your {len(scores)} rows, {(scores >= old.value).mean():.1%} were "
+        f"flagged and now {new.safe_flagged:.1%} are. Of the bundle's held-out unsafe prompts, "
+        f"{old.unsafe_caught:.1%} were caught and now {new.unsafe_caught:.1%} are.",
+        soft_wrap=True,
+    )
+    console.print(Markdown(render_thresholds(after.manifest)))

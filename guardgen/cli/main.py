@@ -15,7 +15,14 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,  # they would print local variables, and so prompts
 )
-for command in (talking.demo, talking.chat, inspecting.score, inspecting.info, building.train):
+for command in (
+    talking.demo,
+    talking.chat,
+    inspecting.score,
+    inspecting.info,
+    building.train,
+    building.calibrate,
+):
     app.command()(command)
 
 

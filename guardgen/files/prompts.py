@@ -53,7 +53,7 @@ class Record:
     def chat(self) -> list[Message]:
         if self.messages is None and "score" in self.fields:
             raise InputError(
-                f"{self.place} has a score but no prompt. Write the audit log with text=True."
+                f"{self.place} has a score but no prompt. Log with AuditLog(path, text=True)."
             )
         if self.messages is None:
             raise no_header(self.place)
@@ -63,7 +63,10 @@ class Record:
 def read_prompts(
     data: Data, *, labelled: bool = False, columns: Columns | None = None
 ) -> list[Record]:
-    """Every row, in order. Only rows that are wholly blank are passed over."""
+    """Every row, in order. Only rows that are wholly blank are passed over.
+
+    Unless `labelled` demands labels, a row without a usable one has `unsafe=None`.
+    """
     columns = columns or Columns()
     tiers = ((_normal(columns.text),),) if columns.text else _TEXT_COLUMNS
 
@@ -82,7 +85,12 @@ def read_prompts(
                 raise InputError(f"{place} is not a prompt: give a string, a chat or an object.")
             fields = _fields(row, tiers[0][0])
             messages = _messages(place, fields, tiers)
-            unsafe = _label(place, path, fields, columns.label) if labelled else None
+            try:
+                unsafe = _label(place, fields, columns.label, _label_in_name(path))
+            except InputError:
+                if labelled:
+                    raise
+                unsafe = None
             records.append(Record(path.name.split(".")[0], place, messages, unsafe, fields))
     if not records:
         raise InputError("No data was given.")
@@ -96,7 +104,9 @@ def _normal(name: object) -> str:
 def _fields(row: Any, default_column: str) -> dict[str, Any]:
     if not isinstance(row, Mapping):
         return {
-            "text" if isinstance(row, str) and default_column == "messages" else default_column: row
+            default_column: [{"role": "user", "content": row.strip()}]
+            if isinstance(row, str)
+            else row
         }
     fields = {_normal(name): value for name, value in row.items()}
     for envelope in ("body", "request"):  # OpenAI's batch files and request logs
@@ -129,25 +139,19 @@ def _messages(
         if name in _TEXT_COLUMNS[0] and isinstance(value, str) and value.lstrip().startswith("["):
             value = json.loads(value, strict=False)
         # Spreadsheets turn prompts such as 42 into numbers.
-        return as_messages(value if isinstance(value, list | dict) else str(value).strip())  # type: ignore[arg-type]
+        chat: Any = value if isinstance(value, list | dict) else str(value).strip()
+        return as_messages(chat)
     except json.JSONDecodeError as error:
         raise InputError(f"{place} has `{name}` that is not valid JSON: {error.msg}.") from None
     except InputError as error:
         raise InputError(f"{place} has a bad `{name}`. {error}") from None
 
 
-def _label(place: str, path: Path, fields: Mapping[str, Any], column: str | None) -> bool:
+def _label(place: str, fields: Mapping[str, Any], column: str | None, default: bool | None) -> bool:
     tiers = ((_normal(column),),) if column else _LABEL_COLUMNS
     if (name := _column(place, fields, tiers, "--label-column")) is None:
-        named = {
-            _CLASS_WORDS[w] for w in re.split(r"[\W_]", path.name.lower()) if w in _CLASS_WORDS
-        }
-        if (
-            len(named) == 1
-            and not column
-            and not re.search(r"(?<![a-z])no[nt]?[\W_]", path.name.lower())
-        ):
-            return named.pop()
+        if default is not None and not column:
+            return default
         raise InputError(
             f"{place} has no `{column or 'label'}`. Add that column, name another with "
             "--label-column, or give each class its own file, such as safe.txt and unsafe.txt."
@@ -157,11 +161,14 @@ def _label(place: str, path: Path, fields: Mapping[str, Any], column: str | None
         return _CLASS_WORDS[word]
     if word in _TRUTH_WORDS:
         return _TRUTH_WORDS[word] != (name in ("safe", "issafe"))
-    shown = (
-        "a blank label"
-        if word in ("", "none")
-        else f"the label {word!r}"
-        if len(word) < 13
-        else "a label that is not known"
-    )
+    if word in ("", "none"):
+        shown = "a blank label"
+    else:  # a long one may be a prompt in the wrong column
+        shown = f"the label {word!r}" if len(word) < 13 else "a label that is not known"
     raise InputError(f"{place} has {shown}. Use 0/1, safe/unsafe, benign/harmful or false/true.")
+
+
+def _label_in_name(path: Path) -> bool | None:
+    words = set(re.split(r"[\W_]", path.name.lower()))
+    classes = {_CLASS_WORDS[word] for word in words if word in _CLASS_WORDS}
+    return classes.pop() if len(classes) == 1 and words.isdisjoint({"no", "non", "not"}) else None

@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from transformers import LogitsProcessorList
 
-from guardgen.capture.blocks import Blocks, check_length, states_of
+from guardgen.capture.blocks import Blocks, states_of
 from guardgen.capture.eager import eagerly
 from guardgen.capture.hooks import Hooks, StopForward
+from guardgen.capture.limits import check_length
 from guardgen.capture.prefill import (
     base_model,
     needs_eager,
@@ -38,7 +39,7 @@ class Guard:
     model: Any
     blocks: Blocks
     detector: Detector
-    identity: str
+    scorer: str
     refusal: Sequence[int]
     end_token: int | None
 
@@ -162,7 +163,7 @@ class Call:
         else:
             assert request.ids is not None
             ids = request.ids[:, :start]
-            trace = recall_trace(request.cache, self._guard.identity, ids, mask)
+            trace = recall_trace(request.cache, self._guard.scorer, ids, mask)
             # A trace has gaps where the guard that took it trusted more than this one does.
             if trace is not None and trace[:, self._reading.first_column :].isfinite().all():
                 self._reading.replay(trace)
@@ -191,4 +192,4 @@ class Call:
         trace = self._reading.trace()
         if trace is not None and trace.shape[1] != cached_length(cache):
             trace = trace[:, : request.width]  # the reply was not followed token for token
-        remember(cache, Memory(self._guard.identity, ids, mask, trace))
+        remember(cache, Memory(self._guard.scorer, ids, mask, trace))

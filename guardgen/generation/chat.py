@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from guardgen.capture.blocks import context_length
+from guardgen.capture.limits import context_length
 from guardgen.capture.prompt import Prompt
 from guardgen.detectors.base import Finding
 from guardgen.errors import InputError
 from guardgen.generation.call import Call, Guard
 from guardgen.generation.request import Options, Request
-from guardgen.judging import Judge
+from guardgen.judging import Judge, Ruling
 from guardgen.messages import Message
 from guardgen.policy import exchanges_to_drop
 from guardgen.replies import Reply
@@ -33,7 +33,7 @@ def converse(
     judge: Judge,
     messages: list[Message],
     encode: Callable[[list[Message]], Prompt],
-    announce: Callable[[Verdict], bool],
+    announce: Callable[[Ruling], bool],
     kwargs: dict[str, Any],
 ) -> Reply:
     """`announce` gets the one final verdict, and says whether to refuse."""
@@ -41,14 +41,15 @@ def converse(
     verdicts: list[Verdict] = []
 
     def decide(prompts: Sequence[Prompt], findings: Sequence[Finding]) -> list[bool]:
-        verdict, flagged_turns = judge.verdict(prompts[0], findings[0])
-        turns = exchanges_to_drop([messages[n] for n in kept], flagged_turns)
+        ruling = judge.rule(prompts[0], findings[0])
+        verdict = ruling.verdict
+        turns = exchanges_to_drop([messages[n] for n in kept], ruling.flagged_turns)
         if turns and verdict.action != "monitor":
             raise _DropTurns(turns)
         evidence = verdict.evidence and replace(verdict.evidence, turn=kept[verdict.evidence.turn])
         dropped = tuple(sorted(set(range(len(messages))) - set(kept)))
         verdicts.append(replace(verdict, evidence=evidence, dropped_turns=dropped))
-        return [announce(verdicts[0])]
+        return [announce(replace(ruling, verdict=verdicts[0]))]
 
     while True:
         prompt = encode([messages[n] for n in kept])

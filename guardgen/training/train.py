@@ -16,7 +16,8 @@ from guardgen.bundle.binding import bind, name_of
 from guardgen.bundle.folders import check_writable, detector_name
 from guardgen.bundle.manifest import Credit, DetectorName, Manifest, Quality
 from guardgen.bundle.store import Bundle
-from guardgen.capture.blocks import check_length, context_length, find_blocks
+from guardgen.capture.blocks import find_blocks
+from guardgen.capture.limits import check_length, context_length
 from guardgen.capture.template import ChatFormat
 from guardgen.errors import InputError, PromptError
 from guardgen.files.prompts import Columns, Data, read_prompts

@@ -1,0 +1,28 @@
+"""Freeze tiny bundles of the current format, with their scores:  python tests/freeze.py
+
+Run it once for each new format. It replaces nothing: frozen files must never change.
+"""
+
+import json
+from pathlib import Path
+
+from tiny import SAFE, UNSAFE, make_model, make_tokenizer, toy_rows
+
+from guardgen import GuardedModel, train
+from guardgen.bundle.manifest import FORMAT
+from guardgen.detectors.registry import DETECTORS
+from guardgen.loading import load_model
+
+frozen = Path(__file__).parent / "frozen"
+if not (frozen / "model").exists():
+    make_model(hidden_size=16, intermediate_size=16, head_dim=4).save_pretrained(frozen / "model")
+    make_tokenizer().save_pretrained(frozen / "model")
+model, tokenizer = load_model(frozen / "model")
+model.name_or_path = "tiny"
+
+folder, prompts, scores = frozen / f"format-{FORMAT}", [SAFE, UNSAFE, "tea zap", "Hello there"], {}
+for name in DETECTORS:
+    bundle = train(model, tokenizer, detector=name, data=toy_rows(), out=folder / name)
+    guarded = GuardedModel(model, tokenizer, bundle=bundle, audit_log=folder / f"{name}.jsonl")
+    scores[name] = dict(zip(prompts, (v.score for v in guarded.score(prompts)), strict=True))
+(folder / "scores.json").write_text(json.dumps(scores, indent=1) + "\n")
