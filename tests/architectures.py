@@ -13,6 +13,7 @@ import warnings
 
 import torch
 import transformers
+from joblib import Parallel, delayed
 from tiny import OTHER_SAFE, SAFE, UNSAFE, encode, make_tokenizer, toy_rows
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -112,13 +113,15 @@ def check(model, tokenizer):
                     assert torch.equal(ours[: len(theirs)], theirs), "an allowed row changed"
 
 
-def outcome(model_type, tokenizer):
+def outcome(model_type):
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     try:
         model = tiny_model(model_type)
     except Exception as error:
-        return "not built", type(error).__name__
+        return "not built", repr(error)[:200]
     try:
-        check(model, tokenizer)
+        check(model, make_tokenizer())
     except GuardError as error:
         return "refused", str(error)
     except Exception as error:
@@ -162,12 +165,10 @@ Shrunk by the sweep's generic rules, these do not build or do not generate, even
 
 
 if __name__ == "__main__":
-    warnings.simplefilter("ignore")
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    outcomes, tokenizer = {}, make_tokenizer()
+    names = sys.argv[1:] or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
     with tempfile.TemporaryDirectory() as os.environ["GUARDGEN_CACHE"]:
-        for name in sys.argv[1:] or sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
-            outcomes[name] = outcome(name, tokenizer)
-            print(name, *outcomes[name], file=sys.stderr)
+        outcomes = dict(zip(names, Parallel(-1)(map(delayed(outcome), names)), strict=True))
+    for name, (kind, note) in outcomes.items():
+        print(name, kind, note, file=sys.stderr)
     print(report(outcomes))
     sys.exit(any(kind == "failed" for kind, _ in outcomes.values()))

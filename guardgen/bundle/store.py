@@ -11,6 +11,7 @@ from typing import Any
 
 import safetensors.torch
 import torch
+from huggingface_hub import CommitOperationAdd, HfApi
 
 from guardgen.bundle.card import render_card
 from guardgen.bundle.folders import check_writable, resolve
@@ -25,6 +26,7 @@ from guardgen.bundle.manifest import (
 )
 from guardgen.detectors.base import Detector
 from guardgen.detectors.registry import DETECTORS
+from guardgen.errors import BundleError
 
 _PREFIX = "detector."
 
@@ -71,6 +73,26 @@ class Bundle:
                 previous.rename(target)
             for leftover in (staging, previous):
                 shutil.rmtree(leftover, ignore_errors=True)
+
+    def push_to_hub(
+        self,
+        repo_id: str,
+        *,
+        private: bool = True,
+        overwrite: bool = False,
+        token: str | None = None,
+    ) -> None:
+        """Upload the bundle with its card, in one commit. A new repository is private."""
+        hub = HfApi(token=token)
+        repo_id = hub.create_repo(repo_id, private=private, exist_ok=True).repo_id
+        present = set(hub.list_repo_files(repo_id)) - {".gitattributes"}
+        if present and not (overwrite and MANIFEST in present):
+            raise BundleError(
+                f"The repository {repo_id} is not empty. Choose a new one or, to replace a bundle, "
+                "pass overwrite=True."
+            )
+        additions = [CommitOperationAdd(name, content) for name, content in self._files().items()]
+        hub.create_commit(repo_id, additions, commit_message=f"Upload {self!r}")
 
     @cached_property
     def identity(self) -> str:
