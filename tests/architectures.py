@@ -44,6 +44,11 @@ SIZES = [
     (0, "pad_token_id num_kv_shared_layers"),
 ]  # fmt: skip
 SMALL = {name: size for size, names in SIZES for name in names.split()}
+# Some configs leave these empty, though their models need them.
+REQUIRED = {
+    "head_dim", "num_key_value_heads", "num_experts_per_tok", "n_routed_experts", "n_group",
+    "topk_group",
+}  # fmt: skip
 # Sizes that must stand in some ratio to the others.
 SPECIAL = {
     "mamba2": {"num_heads": 8},
@@ -51,6 +56,18 @@ SPECIAL = {
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "gemma3": {"mm_tokens_per_image": 4},
     "falcon_h1": {"mamba_d_ssm": 128},
+    "bamba": {"attn_layer_indices": [1, 3]},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "blenderbot": {"encoder_layers": DEPTH},
+    "kimi_linear": {"num_experts_per_token": 2},
+    "mimo_v2_flash": {"num_key_value_heads": 2},
+    "zaya": {"num_experts_per_tok": 1},
+    "zamba": {"attention_hidden_size": 128},
+    "zamba2": {"attention_hidden_size": 128},
+    "xlstm": {"qk_dim_factor": 1.0},
+    "dots1": {"n_shared_experts": 1},
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "kv_n_heads": 4, "clip_qkv": 8.0}},
     "xmod": {"default_language": "en_XX"},
 }
 
@@ -62,7 +79,7 @@ def shrunk(config, special):
     for name, value in config.to_dict().items():
         if isinstance(child := vars(config).get(name), PreTrainedConfig):
             arguments[name] = shrunk(child, {})
-        elif name in SMALL and isinstance(value, int):
+        elif name in SMALL and (isinstance(value, int) or (value is None and name in REQUIRED)):
             arguments[name] = SMALL[name]
         elif isinstance(value, list) and len(value) == depth:  # one entry a layer: keep each kind
             kinds = [SMALL[name]] if name in SMALL else list(dict.fromkeys(value))

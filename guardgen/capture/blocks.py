@@ -29,14 +29,17 @@ def find_blocks(model: Any, layers: str | None = None) -> list[nn.Module]:
         )
     if layers is not None:
         return _blocks_at(model, layers)
-    count = getattr(text_config(model), "num_hidden_layers", None)
+    config = text_config(model)
+    # In the decoder half of a BART-style model, `num_hidden_layers` still counts the encoder's.
+    count = getattr(config, "decoder_layers", None) or getattr(config, "num_hidden_layers", None)
     found = _outermost_lists(model.get_decoder(), count) or _outermost_lists(model, count)
     if len(found) != 1:
         raise UnsupportedError(
             f"Expected one list of {count} blocks in {type(model).__name__}, but found "
             f'{len(found)}. Name it by its dotted path, such as layers="model.layers".'
         )
-    return list(found[0])
+    skipped_for_text = getattr(config, "cross_attention_layers", None) or ()
+    return [block for layer, block in enumerate(found[0]) if layer not in skipped_for_text]
 
 
 def _blocks_at(model: nn.Module, path: str) -> list[nn.Module]:

@@ -66,6 +66,10 @@ def run_blocks(
         states = states_of(blocks[layer], output, shape[0])
         if states.shape[1] != shape[1]:
             raise surplus_positions(states.shape[1], shape[1])
+        if layer in seen:
+            raise UnsupportedError(
+                f"{type(model).__name__} runs its blocks in a loop, which the guard cannot follow."
+            )
         seen.append(layer)
         reader.fold(layer, states, start)
         if layer == reader.layers[-1]:
@@ -146,13 +150,16 @@ class _Ignore:
         pass
 
 
-def _cache_of(model: Any, blocks: Blocks, preamble: Sequence[int], depth: int) -> DynamicCache:
+def _cache_of(
+    model: Any, blocks: Blocks, preamble: Sequence[int], depth: int
+) -> DynamicCache | None:
     cache = DynamicCache(config=model.config)
     ids = torch.tensor([preamble], device=model.device)
     run_blocks(
         model, blocks, _Ignore(depth), ids.shape, 0, input_ids=ids, cache=cache, use_cache=True
     )
-    return cache
+    # A model that loops over its blocks adds cache layers of its own, which cannot be shared.
+    return cache if len(cache.layers) <= len(blocks) else None
 
 
 def _batch_size(descending_lengths: Sequence[int], budget: int) -> int:

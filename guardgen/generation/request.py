@@ -74,6 +74,11 @@ class Request:
         self.cache = next((kwargs[n] for n in _CACHE_KEYWORDS if kwargs.get(n) is not None), None)
         self.mask = self._mask(model)  # [prompts, width]: cached and new columns together
         self.width = self.mask.shape[1]
+        if len(self.mask) > 1 and model.config.model_type == "rwkv":
+            raise UnsupportedError(
+                "transformers' RWKV mixes the rows of a batch while decoding, so a flagged prompt "
+                "could reach another's reply. Generate one prompt at a time."
+            )
         self.ids = self._all_ids() if self.embeds is None else None
         self.start = self._first_computed_column()
         self.new_tokens = self._new_tokens()
