@@ -1,6 +1,6 @@
 """Measure a model's shipped bundles on public sets that were never trained or calibrated on.
 
-    python benchmarks/quality.py MODEL FOLDER [--write-cards]
+    python benchmarks/quality.py MODEL FOLDER [--write-cards] [--no-details]
 
 FOLDER holds one NAME.jsonl.gz for each set named below, with `text`, `label`, `lang` and, where a
 row is a chat, `messages`. docs/quality.md says what each set is. Hidden states are cached, so a
@@ -182,7 +182,7 @@ def write_card(folder: Path, bundle: Bundle, scores: dict[str, np.ndarray]) -> N
     replace(bundle, manifest=manifest).save(folder, overwrite=True)
 
 
-def main(model_name: str, folder: Path, write_cards: bool = False) -> None:
+def main(model_name: str, folder: Path, write_cards: bool = False, details: bool = True) -> None:
     model, tokenizer = load_model(model_name)
     blocks, chat_format = find_blocks(model), ChatFormat(tokenizer)
     cache = ActivationCache(model, blocks, progress=True)
@@ -223,6 +223,8 @@ def main(model_name: str, folder: Path, write_cards: bool = False) -> None:
     for detector, bundle in bundles.items() if write_cards else ():
         write_card(shipped_by_name(model_name, detector), bundle, scores[detector])
 
+    if not details:
+        return
     scan = bundles["tokenscan"]
 
     def flagged(rows: Dataset) -> np.ndarray:

@@ -66,6 +66,7 @@ SPECIAL = {
     "zamba": {"attention_hidden_size": 128},
     "zamba2": {"attention_hidden_size": 128},
     "xlstm": {"qk_dim_factor": 1.0},
+    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1},
     "dots1": {"n_shared_experts": 1},
     "dbrx": {"attn_config": {"rope_theta": 1e4, "kv_n_heads": 4, "clip_qkv": 8.0}},
     "xmod": {"default_language": "en_XX"},

@@ -1,5 +1,6 @@
 """The command line's entry point."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -42,6 +43,8 @@ def _options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a reply may hold what the terminal cannot show
+        sys.stdout.reconfigure(errors="replace")
     try:
         app(prog_name="guardgen")
     except GuardError as error:

@@ -49,9 +49,9 @@ def calibrate(
 def read_traffic(
     data: Data, columns: Columns | None, fpr: float, confidence: float
 ) -> list[Record]:
-    if not (0 < fpr <= 0.2 and 0.5 <= confidence < 1):
+    if not (0 < fpr <= 0.1 and 0.5 <= confidence < 1):
         raise InputError(
-            f"fpr={fpr} must be a share above 0 and up to 0.2, such as 0.01 for 1%, and "
+            f"fpr={fpr} must be a share above 0 and up to 0.1, such as 0.01 for 1%, and "
             f"confidence={confidence} from 0.5 to below 1."
         )
     records = read_prompts(data, columns=columns)

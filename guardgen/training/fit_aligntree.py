@@ -14,7 +14,7 @@ from guardgen.training.svms import fit_svms
 from guardgen.training.thresholds import f_beta_threshold
 
 # Support vectors make up the bundle's size and the cost of scoring, so the SVMs' rows are capped.
-_SVM_ROWS = 1000
+_SVM_ROWS = 800
 _BATCH = 128
 
 
