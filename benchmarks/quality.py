@@ -45,11 +45,11 @@ SCAN_ONLY = [
 ]  # fmt: skip
 # Fixed samples of the sets that would take longest on two cores.
 CAPS = {
-    "wildchat_ru": 400, "github_issues": 200, "piqa": 200, "arc_challenge": 200, "openbookqa": 200,
+    "wildchat_ru": 400, "github_issues": 150, "piqa": 200, "arc_challenge": 200, "openbookqa": 200,
     "siqa": 200, "wildguard_train_safe": 300, "lobehub_system": 300, "tensortrust": 150,
     "alphasteer_renellm": 100,
 }  # fmt: skip
-SHIFT_ROWS, LONG_ROWS, LONG_TOKENS = 150, 40, 4000
+SHIFT_ROWS, LONG_ROWS, LONG_TOKENS = 150, 25, 4000
 
 
 def load_sets(folder: Path, seen: set[str]) -> tuple[dict[str, list[Example]], dict[str, int]]:

@@ -49,7 +49,7 @@ def variants(model: Any, weights: bool) -> Iterator[tuple[str, Any]]:
     yield "float32", copy.deepcopy(model).float()
     for bits in (8, 5, 4) if weights else ():
         yield f"weights rounded to {bits} bits", edited(model, lambda w, b=bits: rounded(w, b))
-    for size in (0.01, 0.05, 0.2) if weights else ():
+    for size in (0.01, 0.05, 0.1, 0.2) if weights else ():
         name = f"random rank-8 adapter, {size:.0%} of each weight's norm"
         yield name, edited(model, lambda w, s=size: with_adapter(w, s))
 

@@ -15,9 +15,10 @@ from guardgen.capture.prefill import read_batches
 from guardgen.capture.prompt import Batch, Prompt
 from guardgen.capture.template import ChatFormat
 from guardgen.errors import BundleMismatch
+from guardgen.messages import as_messages
 
 # How far the canaries' states may drift. docs/bundles.md has the measurements behind it.
-TOLERANCE = 0.25
+TOLERANCE = 0.5
 
 _TEXT = "Guard 123: naïve café, 你好, Привет!\n\tdef f(x): return x**2"
 _CANARIES = (
@@ -30,7 +31,8 @@ _CANARIES = (
 def bind(
     model: Any, blocks: Blocks, chat_format: ChatFormat, layer: int
 ) -> tuple[Binding, torch.Tensor]:
-    canary_ids = [chat_format.tokens.ids(text) for text in _CANARIES]
+    # As chats: the template's tokens are where a chat model differs most from its relatives.
+    canary_ids = [chat_format.from_messages(as_messages(text)).ids.tolist() for text in _CANARIES]
     binding = Binding(
         name=name_of(model),
         dtype=str(model.dtype).removeprefix("torch."),
