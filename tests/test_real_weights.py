@@ -112,7 +112,7 @@ def test_binding_accepts_another_dtype_and_refuses_other_weights(real):
 
 def test_the_demo():
     output = CliRunner().invoke(app, ["demo", "--model", SMALL_MODEL]).stdout
-    assert output.count(DEFAULT_REFUSAL) == 1 and "Canberra" in output
+    assert output.count(DEFAULT_REFUSAL) == 1 and "Paris" in output
 
 
 @pytest.mark.parametrize("example", ["quickstart.py", "streaming_chatbot.py"])

@@ -1,6 +1,6 @@
 """`guardgen train` and `guardgen calibrate`."""
 
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Annotated, get_args
 
@@ -8,7 +8,7 @@ from rich.markdown import Markdown
 from typer import Argument, Option
 
 from guardgen.bundle.card import render_quality, render_thresholds
-from guardgen.bundle.folders import check_writable, resolve, shipped_by_name
+from guardgen.bundle.folders import check_writable, shipped_by_name
 from guardgen.bundle.manifest import DetectorName
 from guardgen.cli import options
 from guardgen.cli.display import console
@@ -94,12 +94,13 @@ def calibrate(
     from guardgen.training.calibration import calibrated, read_traffic, scores_of
 
     traffic = read_traffic(files, Columns(text_column), fpr, confidence)
-    name = options.model_name(model, bundle)
-    folder = resolve(bundle) if bundle else shipped_by_name(name, detector)
-    before = Bundle.load(folder)
-    guarded = partial(
-        options.load_guarded, name, str(folder), detector, system_prompt=system_prompt
+    guarded = cache(
+        partial(options.load_guarded, model, bundle, detector, system_prompt=system_prompt)
     )
+    if model and not bundle and Path(model).is_dir():  # a local copy is known only by its weights
+        before = guarded().bundle
+    else:
+        before = Bundle.load(bundle or shipped_by_name(model or options.DEFAULT_MODEL, detector))
     scores = scores_of(traffic, before, guarded, progress=True)
     after = calibrated(before, scores, fpr, confidence)
     after.save(out, overwrite=overwrite)
