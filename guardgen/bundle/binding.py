@@ -1,6 +1,5 @@
 """Tying a bundle to the model that it was trained on."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,8 +10,8 @@ from guardgen.bundle.folders import no_bundle, shipped, train_command
 from guardgen.bundle.manifest import Binding, read_fields
 from guardgen.bundle.store import Bundle
 from guardgen.capture.blocks import Blocks, text_config
-from guardgen.capture.prefill import read_batches
-from guardgen.capture.prompt import Batch, Prompt
+from guardgen.capture.prefill import LayerReader, read_batches
+from guardgen.capture.prompt import Prompt
 from guardgen.capture.template import ChatFormat
 from guardgen.errors import BundleMismatch
 from guardgen.messages import as_messages
@@ -108,24 +107,15 @@ def _width(model: Any) -> int:
     return int(text_config(model).hidden_size)
 
 
-class _Keep:
-    def __init__(self, layer: int) -> None:
-        self.layers: Sequence[int] = (layer,)
-
-    def fold(self, layer: int, states: torch.Tensor, start: int) -> None:
-        self.states = states.to("cpu", torch.float32)
-
-
 def _canary_states(model: Any, blocks: Blocks, binding: Binding) -> torch.Tensor:
     prompts = [Prompt(np.array(ids), np.zeros(len(ids), np.int64)) for ids in binding.canary_ids]
-
-    def begin(batch: Batch) -> _Keep:
-        return _Keep(binding.canary_layer)
 
     states = {
         # The first token is left out: as the attention sink, it is alike in related models.
         row: padded[1 : len(prompts[row])]
-        for rows, kept in read_batches(model, blocks, prompts, begin)
-        for row, padded in zip(rows, kept.states, strict=True)
+        for rows, kept in read_batches(
+            model, blocks, prompts, lambda _: LayerReader(binding.canary_layer)
+        )
+        for row, padded in zip(rows, kept.states.to("cpu", torch.float32), strict=True)
     }
     return normalize(torch.cat([states[row] for row in sorted(states)]), dim=-1)

@@ -142,12 +142,14 @@ def _has_plain_cache(model: Any) -> bool:
     return all(type(layer) is DynamicLayer for layer in DynamicCache(config=model.config).layers)
 
 
-class _Ignore:
+class LayerReader:
+    """Keeps one block's output."""
+
     def __init__(self, layer: int) -> None:
         self.layers = (layer,)
 
     def fold(self, layer: int, states: torch.Tensor, start: int) -> None:
-        pass
+        self.states = states
 
 
 def _cache_of(
@@ -156,7 +158,7 @@ def _cache_of(
     cache = DynamicCache(config=model.config)
     ids = torch.tensor([preamble], device=model.device)
     run_blocks(
-        model, blocks, _Ignore(depth), ids.shape, 0, input_ids=ids, cache=cache, use_cache=True
+        model, blocks, LayerReader(depth), ids.shape, 0, input_ids=ids, cache=cache, use_cache=True
     )
     # A model that loops over its blocks adds cache layers of its own, which cannot be shared.
     return cache if len(cache.layers) <= len(blocks) else None

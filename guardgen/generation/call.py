@@ -29,7 +29,7 @@ from guardgen.generation.request import Request
 from guardgen.generation.streamer import GatedStreamer
 
 # Says which prompts must be refused. It may raise, and then nothing is generated.
-Judge = Callable[[Sequence[Prompt], Sequence[Finding]], Sequence[bool]]
+Decide = Callable[[Sequence[Prompt], Sequence[Finding]], Sequence[bool]]
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Guard:
 
 class Call:
     def __init__(
-        self, guard: Guard, request: Request, prompts: Sequence[Prompt], judge: Judge
+        self, guard: Guard, request: Request, prompts: Sequence[Prompt], judge: Decide
     ) -> None:
         check_length(guard.model, prompts)
         self._guard = guard

@@ -7,7 +7,7 @@ import torch
 
 
 class GatedStreamer:
-    """Passes no generated token before there is a verdict, and ends the stream exactly once."""
+    """Passes no generated token before there is a verdict."""
 
     def __init__(self, streamer: Any, require_verdict: Callable[[], object]) -> None:
         self._streamer = streamer

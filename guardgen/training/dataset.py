@@ -1,6 +1,6 @@
 """Examples as the fitting code sees them: tokenised, balanced, and with their hidden states."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -57,17 +57,20 @@ class Dataset:
     def states(self, view: View) -> list[torch.Tensor]:
         return self.cache.read(view, self.prompts)
 
+    def batches(self, view: View) -> Iterator[torch.Tensor]:
+        """The states of a fixed-position view, `[rows, positions, layers, width]` at a time."""
+        rows = self.states(view)
+        return (torch.stack(rows[n : n + _BATCH]) for n in range(0, len(rows), _BATCH))
+
     def scores(self, detector: Detector, view: View) -> np.ndarray:
         """The detector's own scoring code, run on the cached states."""
         picked = [view.layers.index(layer) for layer in detector.layers]
-        rows = self.states(view)
         if isinstance(detector, SlotDetector):
             slots = list(detector.slots) if view.positions == "slots" else [0]
-            batches = (torch.stack(rows[n : n + _BATCH]) for n in range(0, len(rows), _BATCH))
-            scores = [detector.score(batch[:, slots][:, :, picked]) for batch in batches]
+            scores = [detector.score(batch[:, slots][:, :, picked]) for batch in self.batches(view)]
             return np.asarray(np.nan_to_num(np.concatenate(scores), nan=1))
         findings = []
-        for prompt, states in zip(self.prompts, rows, strict=True):
+        for prompt, states in zip(self.prompts, self.states(view), strict=True):
             reading = detector.begin(Batch.right_padded([prompt]))
             for layer, index in zip(detector.layers, picked, strict=True):
                 reading.fold(layer, states[None, :, index], prompt.preamble)

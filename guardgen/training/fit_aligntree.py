@@ -15,7 +15,6 @@ from guardgen.training.thresholds import f_beta_threshold
 
 # Support vectors make up the bundle's size and the cost of scoring, so the SVMs' rows are capped.
 _SVM_ROWS = 800
-_BATCH = 128
 
 
 class AlignTreeFitter(Fitter):
@@ -55,9 +54,7 @@ class AlignTreeFitter(Fitter):
         )
 
     def _features(self, signals: AlignTree, data: Dataset) -> np.ndarray:
-        states = data.states(self.view)
-        batches = (torch.stack(states[n : n + _BATCH]) for n in range(0, len(states), _BATCH))
-        return np.concatenate([signals.features(batch) for batch in batches])
+        return np.concatenate([signals.features(batch) for batch in data.batches(self.view)])
 
 
 def export_forest(forest: RandomForestClassifier) -> dict[str, torch.Tensor]:

@@ -96,6 +96,10 @@ class Plan:
     def paper(self) -> bool:
         return self.recipe != "default"
 
+    @property
+    def default_system(self) -> bool:
+        return self.recipe != "latentshield-paper"
+
     def detector(self, asked: str | None) -> DetectorName:
         return detector_name(asked or (self.recipe.removesuffix("-paper") if self.paper else None))
 
@@ -136,8 +140,7 @@ def train_bundles(
     elif tokenizer is None:
         raise InputError("Training a loaded model needs its tokenizer: train(model, tokenizer).")
     blocks = find_blocks(model, layers)
-    default_system = plan.recipe != "latentshield-paper"
-    chat_format = ChatFormat(tokenizer, default_system=default_system)
+    chat_format = ChatFormat(tokenizer, default_system=plan.default_system)
     was_training = model.training
     try:
         model.eval()
@@ -199,7 +202,7 @@ def _bundle(
     manifest = Manifest(
         detector=detector_name(detector.name),
         model=binding,
-        default_system=plan.recipe != "latentshield-paper",
+        default_system=plan.default_system,
         thresholds=thresholds,
         command=plan.command(name_of(setup.model), detector.name),
         fitting={"examples": len(data) - len(held_out), **fitted.notes},
