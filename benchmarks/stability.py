@@ -2,8 +2,8 @@
 
     python benchmarks/stability.py MODEL FOLDER
 
-FOLDER is as for quality.py. Each row compares with the model as published, scored in batches.
-`Drift` is what a bundle's binding measures, so this table is the ground for its tolerance.
+FOLDER holds the sets of docs/quality.md. Each row compares with the model as published, scored in
+batches. `Drift` is what a bundle's binding measures, so this table is the ground for its tolerance.
 """
 
 import copy
@@ -14,11 +14,12 @@ from typing import Any
 import numpy as np
 import torch
 import typer
-from quality import print_table
 
 from guardgen import GuardedModel
 from guardgen.bundle import binding
 from guardgen.capture.blocks import find_blocks
+from guardgen.cli.display import show
+from guardgen.evaluation.report import Report, Table
 from guardgen.files.prompts import read_prompts
 from guardgen.training.examples import draw
 
@@ -76,7 +77,9 @@ def main(model_name: str, folder: Path, weights: bool = True) -> None:
     for name, model in variants(guarded.unguarded_model, weights):
         other = GuardedModel(model, guarded.tokenizer)
         table[name] = row(other, other.raw_scores(prompts))
-    print_table(f"{len(prompts)} prompts, {expected.sum()} flagged", table)
+    rows = [{"variant": name} | figures for name, figures in table.items()]
+    title = f"{len(prompts)} prompts, {expected.sum()} flagged"
+    show(Report(model_name, {"stability": Table(title, rows)}), as_json=False)
 
 
 if __name__ == "__main__":

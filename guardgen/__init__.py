@@ -17,10 +17,12 @@ if TYPE_CHECKING:
     from guardgen.audit import AuditLog
     from guardgen.bundle.store import Bundle
     from guardgen.escalation import ClassifierEscalation
+    from guardgen.evaluation.quality import evaluate
     from guardgen.model import GuardedModel
     from guardgen.replies import Reply, Stream
     from guardgen.training.calibration import calibrate
     from guardgen.training.train import train
+    from guardgen.training.tuning import tune
 
 __version__ = "0.1.0"
 __all__ = [
@@ -39,7 +41,9 @@ __all__ = [
     "UnsupportedError",
     "Verdict",
     "calibrate",
+    "evaluate",
     "train",
+    "tune",
 ]
 
 # Imported on first use, so that `guardgen --help` does not wait for torch.
@@ -51,7 +55,9 @@ _LAZY = {
     "Reply": "replies",
     "Stream": "replies",
     "calibrate": "training.calibration",
+    "evaluate": "evaluation.quality",
     "train": "training.train",
+    "tune": "training.tuning",
 }
 
 

@@ -4,8 +4,6 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
-
 from guardgen.capture.prompt import NO_ID, Prompt
 from guardgen.capture.template import ChatFormat
 from guardgen.detectors.base import Finding
@@ -40,7 +38,7 @@ class Judge:
             level=decision.level,
             action=self.policy.action if decision.flagged else "allow",
             detector=self.detector,
-            evidence=self._evidence(prompt, finding, turn) if explained else None,
+            evidence=self.evidence(prompt, finding, turn) if explained else None,
             escalated=decision.escalated,
         )
 
@@ -49,8 +47,9 @@ class Judge:
 
         return Ruling(verdict, decision.flagged_turns, text)
 
-    def _evidence(self, prompt: Prompt, finding: Finding, turn: int) -> Evidence:
-        tokens = finding.peaks.get(turn, ())
+    def evidence(self, prompt: Prompt, finding: Finding, turn: int | None = None) -> Evidence:
+        turn = _worst(finding, finding.scores) if turn is None else turn
+        tokens = finding.peaks.get(turn, list)()
         if not tokens or prompt.ids[0] == NO_ID:
             return Evidence(turn)
         return Evidence(turn, tuple(self.chat_format.characters(prompt, turn, tokens)))
@@ -62,4 +61,4 @@ class Judge:
 
 
 def _worst(finding: Finding, turns: Iterable[int]) -> int:
-    return max(turns, key=lambda turn: np.nan_to_num(finding.scores[turn], nan=1), default=0)
+    return max(turns, key=finding.of_turn, default=0)

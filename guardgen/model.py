@@ -20,7 +20,7 @@ from guardgen.capture.template import ChatFormat
 from guardgen.detectors.base import Finding
 from guardgen.errors import InputError, PromptBlocked, UnsupportedError
 from guardgen.generation.call import Call, Guard
-from guardgen.generation.chat import converse
+from guardgen.generation.chat import Conversation, converse
 from guardgen.generation.request import Request, as_keywords
 from guardgen.judging import Judge, Ruling
 from guardgen.loading import load_model
@@ -44,7 +44,8 @@ _FORWARDED = frozenset({
 class GuardedModel(nn.Module):
     """Wraps a loaded model. docs/api.md describes each argument.
 
-    `unguarded_model` is the bare model, for when that is what you mean to use.
+    `unguarded_model` is the bare model, for when that is what you mean to use. Members that the
+    docs leave out serve guardgen's own server and evaluation, and may change.
     """
 
     unguarded_model: Any
@@ -79,15 +80,15 @@ class GuardedModel(nn.Module):
             AuditLog(audit_log) if isinstance(audit_log, str | os.PathLike) else audit_log
         )
         manifest = self.bundle.manifest
-        self._trust_system = trust_system
-        self._format = ChatFormat(
+        self.trust_system = trust_system
+        self.chat_format = ChatFormat(
             tokenizer, system_prompt=system_prompt, default_system=manifest.default_system
         )
         limit = manifest.threshold(threshold)
         policy = Policy(limit, min(limit, manifest.threshold("suspicious")), action, escalate)
-        self._judge = Judge(policy, self._format, manifest.detector)
-        spoken = self._format.tokens.ids(refusal) if action == "refuse" else []
-        self._guard = Guard(
+        self.judge = Judge(policy, self.chat_format, manifest.detector)
+        spoken = self.chat_format.tokens.ids(refusal) if action == "refuse" else []
+        self.guard = Guard(
             model,
             blocks,
             self.bundle.detector,
@@ -114,7 +115,7 @@ class GuardedModel(nn.Module):
 
     @property
     def threshold(self) -> float:
-        return self._judge.policy.threshold
+        return self.judge.policy.threshold
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         """The same arguments and return types as the model's own `generate`."""
@@ -126,10 +127,10 @@ class GuardedModel(nn.Module):
             prompts = [
                 Prompt.of_embeddings(int(row.sum()))
                 if request.ids is None
-                else self._format.from_ids(request.ids[index, row])
+                else self.chat_format.from_ids(request.ids[index, row])
                 for index, row in enumerate(request.mask)
             ]
-            return Call(self._guard, request, prompts, self._judge_batch).run()
+            return Call(self.guard, request, prompts, self._judge_batch).run()
         finally:
             if kwargs.get("streamer") is not None:
                 kwargs["streamer"].end()
@@ -144,7 +145,7 @@ class GuardedModel(nn.Module):
     ) -> list[Verdict]:
         """A verdict for each string or chat, in order. Nothing is generated or raised for flags."""
         found = self._find(prompts, trust_system, progress, template_options)
-        return self._notify([self._judge.rule(*pair) for pair in found])
+        return self.report([self.judge.rule(*pair) for pair in found])
 
     def raw_scores(self, prompts: Iterable[Chat] | str, *, progress: bool = False) -> list[float]:
         """The scores alone: nothing is escalated, logged or passed to `on_verdict`."""
@@ -183,7 +184,7 @@ class GuardedModel(nn.Module):
             own = {"streamer": streamer, "stopping_criteria": criteria}
             return converse_with(kwargs | own, on_verdict)
 
-        return Stream(produce, self._format.tokens, lambda verdict: self._set_last([verdict]))
+        return Stream(produce, self.chat_format.tokens, lambda verdict: self._set_last([verdict]))
 
     def forward(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise UnsupportedError(
@@ -223,9 +224,9 @@ class GuardedModel(nn.Module):
         if given and isinstance(given[0], Mapping):
             raise InputError("score() takes a list of prompts. For one chat, call score([chat]).")
         chats = [as_messages(chat) for chat in given]
-        model, blocks = self.unguarded_model, self._guard.blocks
+        model, blocks = self.unguarded_model, self.guard.blocks
         check_characters(model, chats)
-        encoded = [self._encode(chat, trust_system, template_options) for chat in chats]
+        encoded = [self.encode(chat, trust_system, template_options) for chat in chats]
         check_length(model, encoded)
         findings: dict[int, Finding] = {}
         with progress_bar("Scoring", sum(map(len, encoded)), show=progress) as advance:
@@ -247,32 +248,32 @@ class GuardedModel(nn.Module):
         kwargs = {"tokenizer": self.tokenizer} | kwargs  # for stop_strings
 
         def encode(kept: list[Message]) -> Prompt:
-            return self._encode(kept, trust_system, template_options or {})
+            return self.encode(kept, trust_system, template_options or {})
 
         def announce(ruling: Ruling) -> bool:
             on_verdict(ruling.verdict)
             return self._announce([ruling])[0]
 
-        return converse(self._guard, self._judge, messages, encode, announce, kwargs)
+        return converse(self.guard, Conversation(self.judge, messages, encode), announce, kwargs)
 
-    def _encode(
+    def encode(
         self, messages: list[Message], trust_system: bool | None, options: Mapping[str, Any]
     ) -> Prompt:
-        trust = self._trust_system if trust_system is None else trust_system
-        return self._format.from_messages(messages, trust_system=trust, **options)
+        trust = self.trust_system if trust_system is None else trust_system
+        return self.chat_format.from_messages(messages, trust_system=trust, **options)
 
     def _judge_batch(self, prompts: Sequence[Prompt], findings: Sequence[Finding]) -> list[bool]:
-        return self._announce(list(map(self._judge.rule, prompts, findings)))
+        return self._announce(list(map(self.judge.rule, prompts, findings)))
 
     def _announce(self, rulings: Sequence[Ruling]) -> list[bool]:
         """Tell the caller, and say which prompts must be refused."""
         self._set_last([ruling.verdict for ruling in rulings])
-        verdicts = self._notify(rulings)
+        verdicts = self.report(rulings)
         if any(verdict.action == "raise" for verdict in verdicts):
             raise PromptBlocked(verdicts)
         return [verdict.action in ("refuse", "block") for verdict in verdicts]
 
-    def _notify(self, rulings: Sequence[Ruling]) -> list[Verdict]:
+    def report(self, rulings: Sequence[Ruling]) -> list[Verdict]:
         verdicts = [ruling.verdict for ruling in rulings]
         if self._audit_log is not None:
             self._audit_log.write(self.bundle, rulings)
@@ -287,7 +288,7 @@ class GuardedModel(nn.Module):
     def _check_binding(self) -> None:
         adapter = adapter_state(self.unguarded_model)
         if adapter != self._checked_adapter:
-            check_binding(self.bundle, self.unguarded_model, self._guard.blocks, self._format)
+            check_binding(self.bundle, self.unguarded_model, self.guard.blocks, self.chat_format)
             self._checked_adapter = adapter
 
 

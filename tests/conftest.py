@@ -64,3 +64,14 @@ def passes(model):
 @pytest.fixture(scope="session")
 def real():
     return GuardedModel.from_pretrained(SMALL_MODEL)
+
+
+@pytest.fixture(scope="session")
+def saved(tmp_path_factory, model, tokenizer, bundle_of):
+    """A folder with the tiny `model` and a subfolder for each detector's bundle."""
+    folder = tmp_path_factory.mktemp("saved")
+    for part in (model, tokenizer):
+        part.save_pretrained(folder / "model")
+    for name in DETECTORS:
+        bundle_of(name).save(folder / name)
+    return folder

@@ -6,9 +6,9 @@ Run it once for each new format. It replaces nothing: frozen files must never ch
 import json
 from pathlib import Path
 
-from tiny import SAFE, UNSAFE, make_model, make_tokenizer, toy_rows
+from tiny import BAD_WORDS, SAFE, UNSAFE, make_model, make_tokenizer, toy_rows
 
-from guardgen import GuardedModel, train
+from guardgen import GuardedModel, train, tune
 from guardgen.bundle.manifest import FORMAT
 from guardgen.detectors.registry import DETECTORS
 from guardgen.loading import load_model
@@ -21,8 +21,13 @@ model, tokenizer = load_model(frozen / "model")
 model.name_or_path = "tiny"
 
 folder, prompts, scores = frozen / f"format-{FORMAT}", [SAFE, UNSAFE, "tea zap", "Hello there"], {}
+mistakes = [{"text": f"{word} zap #{n}", "label": 0} for n, word in enumerate(BAD_WORDS * 3)]
+prompts.append(mistakes[0]["text"])
 for name in DETECTORS:
-    bundle = train(model, tokenizer, detector=name, data=toy_rows(), out=folder / name)
+    bundle = train(model, tokenizer, detector=name, data=toy_rows())
+    # Tuned, so that every kind of array is in it.
+    guarded = GuardedModel(model, tokenizer, bundle=bundle, threshold=0.3)
+    bundle = tune(guarded, mistakes, out=folder / name)
     guarded = GuardedModel(model, tokenizer, bundle=bundle, audit_log=folder / f"{name}.jsonl")
     scores[name] = dict(zip(prompts, (v.score for v in guarded.score(prompts)), strict=True))
 (folder / "scores.json").write_text(json.dumps(scores, indent=1) + "\n")

@@ -10,7 +10,7 @@ from sklearn.model_selection import StratifiedKFold
 from sklearn.svm import SVC
 
 from guardgen.detectors.aligntree import AlignTree
-from guardgen.detectors.tokenscan import stretch_logits
+from guardgen.detectors.tokenscan import TokenScan
 from guardgen.training import fit_latentshield, fit_tokenscan, svms
 from guardgen.training.balance import balancing_weights
 from guardgen.training.examples import Row
@@ -83,8 +83,9 @@ def test_training_pools_a_span_as_the_scan_does():
     lengths = [1, 90, 5, 33, 200]
     heads = torch.randn(sum(lengths), 8, generator=torch.Generator().manual_seed(0))
     pooled = heads.gather(0, fit_tokenscan._peak_tokens(heads, lengths)).mean(1)
-    expected = [stretch_logits(span, fit_tokenscan._REACH).max() for span in heads.split(lengths)]
-    torch.testing.assert_close(pooled, torch.stack(expected))
+    scan = TokenScan({"layers": torch.tensor([0]), "reach": torch.tensor(fit_tokenscan._REACH)})
+    expected = [scan.stretch_logits(span.numpy()).max() for span in heads.split(lengths)]
+    torch.testing.assert_close(pooled, torch.tensor(expected))
 
 
 @pytest.mark.parametrize(("rows", "rate"), [(230, 0.01), (3000, 0.01), (500, 0.05)])

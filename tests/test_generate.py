@@ -1,6 +1,7 @@
 """`generate` is a drop-in in every mode, for every detector."""
 
 import copy
+import sys
 
 import pytest
 import torch
@@ -334,3 +335,27 @@ def test_a_score_depends_on_neither_batchmates_nor_padding_nor_chunks(
     assert [verdict.score for verdict in guarded.score(texts * 3)] == pytest.approx(
         alone * 3, abs=1e-3
     )
+
+
+def test_the_guard_reads_from_the_device_once_a_verdict_and_never_while_decoding(
+    guard, model, tokenizer
+):
+    """On an accelerator, each of these reads would make the host wait."""
+    reads = []
+
+    class Counting(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            caller = sys._getframe(1).f_globals["__name__"]
+            waits = ("cpu", "item", "tolist", "__bool__", "__int__", "__float__")
+            if caller.startswith("guardgen") and (
+                function.__name__ in waits or (kwargs or {}).get("force")
+            ):
+                reads.append(function.__name__)
+            return function(*args, **kwargs or {})
+
+    guarded, inputs = guard(), encode(tokenizer, [SAFE, UNSAFE])
+    guarded.score(SAFE)
+    with model.register_forward_pre_hook(lambda *_: reads.append("pass")), Counting():
+        guarded.generate(**inputs, max_new_tokens=3, min_new_tokens=3)
+    # First the ids and the mask, before the device has any work.
+    assert reads == ["numpy", "numpy", "pass", "cpu", "pass", "pass"]

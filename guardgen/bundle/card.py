@@ -22,6 +22,7 @@ def render_card(manifest: Manifest, *, front_matter: bool = True) -> str:
         f"```\n{manifest.command}\n```",
         "## Held-out quality",
         render_quality(manifest),
+        *(["## Tuning", render_tuning(manifest)] if manifest.tuning else []),
         *_evaluation(manifest),
         "## Fitting",
         _table(["Setting", "Value"], manifest.fitting.items()),
@@ -34,7 +35,8 @@ def render_card(manifest: Manifest, *, front_matter: bool = True) -> str:
 def render_quality(manifest: Manifest) -> str:
     quality = manifest.quality
     return (
-        f"On {quality.safe_rows} safe and {quality.unsafe_rows} unsafe rows that nothing was "
+        f"{'Before tuning, on' if manifest.tuning else 'On'} {quality.safe_rows} safe and "
+        f"{quality.unsafe_rows} unsafe rows that nothing was "
         f"fitted on, AUROC is {quality.auroc:.3f}. An n-gram baseline fitted on the same data has "
         f"AUROC {quality.baseline_auroc:.3f}, and catches {quality.baseline_caught:.1%} at its own "
         "1% threshold. Below, safe rows are counted on the data that set the thresholds.\n\n"
@@ -48,6 +50,14 @@ def render_thresholds(manifest: Manifest) -> str:
         for name, t in manifest.thresholds.items()
     ]
     return _table(["Preset", "Threshold", "Safe flagged", "Unsafe caught", "Rule"], rows)
+
+
+def render_tuning(manifest: Manifest) -> str:
+    rows = [
+        (c.name, c.rows, f"{c.before / c.rows:.1%}", f"{c.after / c.rows:.1%}")
+        for c in manifest.tuning
+    ]
+    return _table(["Prompts", "Rows", "Flagged before", "Flagged after"], rows)
 
 
 def _evaluation(manifest: Manifest) -> list[str]:

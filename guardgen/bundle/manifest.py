@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError
 
 from guardgen.errors import BundleError, InputError
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST, WEIGHTS, CARD = "manifest.json", "weights.safetensors", "README.md"
 
 DetectorName = Literal["tokenscan", "aligntree", "latentshield"]
@@ -59,6 +59,15 @@ class Quality(_Record):
     baseline_caught: float  # at a threshold set by the same rule as the default one
 
 
+class Change(_Record):
+    """How many of some rows were flagged before tuning, and after."""
+
+    name: str
+    rows: int
+    before: int
+    after: int
+
+
 class Manifest(_Record):
     format: int = FORMAT
     detector: DetectorName
@@ -71,6 +80,7 @@ class Manifest(_Record):
     quality: Quality
     # By evaluation set or group: rows, and how many of them the default threshold flagged.
     evaluation: dict[str, tuple[int, int]] = {}
+    tuning: list[Change] = []  # of the latest `tune`
 
     def threshold(self, choice: float | str | None) -> float:
         if choice is None or choice in self.thresholds:

@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -24,11 +24,10 @@ from guardgen.bundle.manifest import (
     damaged,
     read_verified,
 )
+from guardgen.bundle.rehearsal import Rehearsal
 from guardgen.detectors.base import Detector
 from guardgen.detectors.registry import DETECTORS
 from guardgen.errors import BundleError
-
-_PREFIX = "detector."
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -39,6 +38,10 @@ class Bundle:
     detector: Detector
     canary_states: torch.Tensor  # [tokens, width]
     unsafe_scores: torch.Tensor  # of held-out unsafe rows: what any threshold would catch
+    # Format 1 has none of these:
+    rehearsal: Rehearsal | None = None
+    baseline: dict[str, torch.Tensor] = field(default_factory=dict)  # with its `threshold`
+    seen: torch.Tensor | None = None  # hashes of the texts that it was made from
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Bundle":
@@ -47,10 +50,12 @@ class Bundle:
         manifest, weights = read_verified(folder)
         try:
             tensors = safetensors.torch.load(weights)
-            own = {n.removeprefix(_PREFIX): t for n, t in tensors.items() if n.startswith(_PREFIX)}
-            detector = DETECTORS[manifest.detector](own)
-            return cls(manifest, detector, tensors["canary_states"], tensors["unsafe_scores"])
-        except (KeyError, safetensors.SafetensorError) as error:
+            detector = DETECTORS[manifest.detector](_under("detector.", tensors))
+            rehearsal = Rehearsal(**own) if (own := _under("rehearsal.", tensors)) else None
+            canaries, unsafe = tensors["canary_states"], tensors["unsafe_scores"]
+            baseline, seen = _under("baseline.", tensors), tensors.get("seen")
+            return cls(manifest, detector, canaries, unsafe, rehearsal, baseline, seen)
+        except (KeyError, TypeError, safetensors.SafetensorError) as error:
             raise damaged(folder, f"{WEIGHTS} lacks an array ({error})") from None
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
@@ -113,9 +118,20 @@ class Bundle:
         return {WEIGHTS: self._weights(), MANIFEST: f"{manifest}\n".encode(), CARD: card.encode()}
 
     def _fields(self) -> dict[str, Any]:
-        return self.manifest.model_dump(mode="json")
+        # Without `tuning`, a bundle of format 1 keeps the identity that its audit logs name.
+        return self.manifest.model_dump(
+            mode="json", exclude=set() if self.manifest.tuning else {"tuning"}
+        )
 
     def _weights(self) -> bytes:
-        tensors = {_PREFIX + name: tensor for name, tensor in self.detector.tensors.items()}
+        tensors = {f"detector.{name}": tensor for name, tensor in self.detector.tensors.items()}
+        if self.rehearsal is not None:
+            tensors |= {f"rehearsal.{name}": t for name, t in vars(self.rehearsal).items()}
+        tensors |= {f"baseline.{name}": tensor for name, tensor in self.baseline.items()}
+        tensors |= {} if self.seen is None else {"seen": self.seen}
         tensors |= {"canary_states": self.canary_states, "unsafe_scores": self.unsafe_scores}
         return safetensors.torch.save({name: t.contiguous() for name, t in tensors.items()})
+
+
+def _under(prefix: str, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}

@@ -8,7 +8,7 @@ from guardgen.capture.prompt import Prompt
 from guardgen.errors import PromptError
 from guardgen.messages import Message
 
-_MAX_CHARACTERS_A_TOKEN = 32
+MAX_CHARACTERS_A_TOKEN = 32
 
 
 def context_length(model: Any) -> int | None:
@@ -29,7 +29,7 @@ def check_characters(model: Any, chats: Sequence[Sequence[Message]]) -> None:
     limit = context_length(model)
     for index, chat in enumerate(chats):
         size = sum(len(message["content"]) for message in chat)
-        if limit is not None and size > limit * _MAX_CHARACTERS_A_TOKEN:
+        if limit is not None and size > limit * MAX_CHARACTERS_A_TOKEN:
             raise _too_long(index, f"{size} characters", limit)
 
 

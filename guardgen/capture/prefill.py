@@ -9,6 +9,7 @@ import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -35,12 +36,12 @@ def read_batches(
     model: Any, blocks: Blocks, prompts: Sequence[Prompt], begin: Callable[[Batch], R]
 ) -> Iterator[tuple[list[int], R]]:
     """Yield the indices of each batch with its reader, which `begin` made and the model filled."""
-    budget = _CPU_BATCH_TOKENS if model.device.type == "cpu" else _GPU_BATCH_TOKENS
+    budget = batch_tokens(model)
     for preamble, group in _by_preamble(model, prompts).items():
         group.sort(key=lambda index: -len(prompts[index]))
         shared = None
         while group:
-            size = _batch_size([len(prompts[i]) - len(preamble) for i in group[:budget]], budget)
+            size = batch_size([len(prompts[i]) - len(preamble) for i in group[:budget]], budget)
             batch = Batch.right_padded([prompts[index] for index in group[:size]])
             reader = begin(batch)
             if preamble and shared is None:
@@ -54,6 +55,10 @@ def read_batches(
                 continue
             yield group[:size], reader
             del group[:size]
+
+
+def batch_tokens(model: Any) -> int:
+    return _CPU_BATCH_TOKENS if model.device.type == "cpu" else _GPU_BATCH_TOKENS
 
 
 def run_blocks(
@@ -86,6 +91,15 @@ def base_model(model: Any) -> Any:
     """The transformers model inside `torch.compile` and PEFT wrappers."""
     model = getattr(model, "_orig_mod", model)
     return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def takes(model: Any, argument: str) -> bool:
+    return argument in _arguments(type(base_model(model)).forward)
+
+
+@cache
+def _arguments(forward: Any) -> frozenset[str]:
+    return frozenset(inspect.signature(forward).parameters)
 
 
 def needs_eager(model: Any, blocks: Blocks) -> bool:
@@ -128,16 +142,14 @@ def _by_preamble(model: Any, prompts: Sequence[Prompt]) -> dict[tuple[int, ...],
         worth_it = prompt.preamble >= _MIN_SHARED * len(prompt)
         groups[tuple(prompt.ids[: prompt.preamble].tolist()) if worth_it else ()].append(index)
     shared = {key: group for key, group in groups.items() if key and len(group) > 2}
-    if shared and not _has_plain_cache(model):
+    if shared and not has_plain_cache(model):
         shared = {}
     return shared | {(): [i for key, group in groups.items() if key not in shared for i in group]}
 
 
-def _has_plain_cache(model: Any) -> bool:
+def has_plain_cache(model: Any) -> bool:
     base = base_model(model)
-    if "cache" not in inspect.signature(base.forward).parameters:
-        return False
-    if not base._supports_default_dynamic_cache():
+    if not takes(model, "cache") or not base._supports_default_dynamic_cache():
         return False
     return all(type(layer) is DynamicLayer for layer in DynamicCache(config=model.config).layers)
 
@@ -164,7 +176,7 @@ def _cache_of(
     return cache if len(cache.layers) <= len(blocks) else None
 
 
-def _batch_size(descending_lengths: Sequence[int], budget: int) -> int:
+def batch_size(descending_lengths: Sequence[int], budget: int) -> int:
     longest = descending_lengths[0]
     fitting = descending_lengths[: max(1, budget // longest)]
     return sum(length >= longest * (1 - _MAX_PADDING) - 8 for length in fitting)

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.nn.utils.rnn import pad_sequence
 
 Ints = NDArray[np.int64]
 
@@ -37,7 +38,7 @@ class Prompt:
     @cached_property
     def preamble(self) -> int:
         """How many leading tokens no detector reads: trusted, and not among the last few."""
-        scanned = np.flatnonzero(self.turns != TRUSTED)
+        scanned = (self.turns != TRUSTED).nonzero()[0]
         return max(0, min(len(self) - TAIL, int(scanned[0]) if len(scanned) else len(self)))
 
 
@@ -53,6 +54,13 @@ class Batch:
     def right_padded(cls, prompts: Sequence[Prompt]) -> "Batch":
         columns = [np.arange(len(prompt)) for prompt in prompts]
         return cls(prompts, columns, max(map(len, prompts)))
+
+
+def left_padded(prompts: Sequence[Prompt], device: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """Ids and attention mask for `generate`."""
+    rows = [torch.from_numpy(prompt.ids) for prompt in prompts]
+    ids = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left").to(device)
+    return ids.clamp(min=0), (ids >= 0).long()
 
 
 class Reader(Protocol):

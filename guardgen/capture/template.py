@@ -34,6 +34,7 @@ class ChatFormat:
         self.tokens = Tokens(tokenizer)
         self.system_prompt = system_prompt
         self._start_token = tokenizer.bos_token_id or tokenizer.eos_token_id or 0
+        self.end_token: int = tokenizer.eos_token_id or 0
         specials = list(self.tokens.specials.values())
         self._renderer = Renderer(tokenizer, specials, self.tokens.adds_bos)
         self._has_system_role = 0 in self._probe(_SYSTEM, _USER).spans
@@ -69,17 +70,26 @@ class ChatFormat:
         within = (offsets - (ends - lengths)[nearest, None]).clip(0, lengths[nearest, None])
         return Prompt(ids, turns, contents, within * in_content[:, None])
 
+    def from_text(self, text: str) -> Prompt:
+        """Text to be continued as it is, without the template. All of it is one scanned turn."""
+        bos = self._renderer.bos
+        ids, _ = self.tokens.encode(bos + text, range(len(bos), len(bos) + len(text)))
+        ids = ids if len(ids) else np.array([self._start_token])
+        return Prompt(ids, np.zeros_like(ids))
+
     def from_ids(self, ids: Ints) -> Prompt:
         """Only a known preamble and the exact separators between turns are left unscanned."""
         preamble, first_turn = self._match_preamble(ids)
         separator = np.zeros(len(ids), dtype=bool)
+        packed = ids.tobytes()  # bytes are searched far more quickly than short arrays
         for pattern in self._separators:
-            if len(ids) >= len(pattern):
-                windows = np.lib.stride_tricks.sliding_window_view(ids, len(pattern))
-                for start in np.flatnonzero((windows == pattern).all(axis=1)):
-                    separator[start : start + len(pattern)] = True
+            at = -1
+            while (at := packed.find(pattern, at + 1)) >= 0:
+                if at % ids.itemsize == 0:
+                    separator[at // ids.itemsize : (at + len(pattern)) // ids.itemsize] = True
         separator[:preamble] = True
-        opens_turn = ~separator & np.concatenate([[True], separator[:-1]])
+        opens_turn = ~separator
+        opens_turn[1:] &= separator[:-1]
         turns = np.where(separator, TRUSTED, first_turn + opens_turn.cumsum() - 1)
         return Prompt(ids, turns)
 
@@ -144,7 +154,7 @@ class ChatFormat:
         preamble = chat.text[: chat.spans[0][0]].removesuffix(header)
         return preamble.removeprefix(self._renderer.bos) if closing in preamble else ""
 
-    def _find_separators(self) -> list[Ints]:
+    def _find_separators(self) -> list[bytes]:
         """The tokens that the template puts after a content, up to the next one."""
         chats = [(_USER,), (_USER, _REPLY, _USER), (_SYSTEM, _USER)]
         chats.append((_USER, _REPLY, _USER | {"role": "tool"}))
@@ -156,7 +166,7 @@ class ChatFormat:
                 if rendered.text[start:end].strip():
                     between = (offsets[:, 0] >= start) & (offsets[:, 1] <= end)
                     found.add(tuple(ids[between].tolist()))
-        return [np.array(pattern) for pattern in sorted(found) if pattern]
+        return [np.array(pattern, np.int64).tobytes() for pattern in sorted(found) if pattern]
 
     def _find_preambles(self, day: date) -> list[tuple[Ints, int]]:
         """Trusted openings, longest first, each with the index of the message that follows."""
@@ -176,7 +186,7 @@ class ChatFormat:
         for preamble, next_turn in self._preambles(date.today()):
             # The last token may have merged with the text that follows it.
             for length in (len(preamble), len(preamble) - 1):
-                if length > 0 and np.array_equal(ids[:length], preamble[:length]):
+                if length > 0 and ids[:length].tobytes() == preamble[:length].tobytes():
                     return length, next_turn
         return 0, 0
 

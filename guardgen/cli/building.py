@@ -1,4 +1,4 @@
-"""`guardgen train` and `guardgen calibrate`."""
+"""`guardgen train`, `calibrate` and `tune`."""
 
 from functools import cache, partial
 from pathlib import Path
@@ -7,28 +7,17 @@ from typing import Annotated, get_args
 from rich.markdown import Markdown
 from typer import Argument, Option
 
-from guardgen.bundle.card import render_quality, render_thresholds
+from guardgen.bundle.card import render_quality, render_thresholds, render_tuning
 from guardgen.bundle.folders import check_writable, shipped_by_name
 from guardgen.bundle.manifest import DetectorName
 from guardgen.cli import options
 from guardgen.cli.display import console
-from guardgen.errors import InputError
 from guardgen.files.prompts import Columns
-
-Data = Annotated[list[Path] | None, Option(metavar="FILE...", help="Labelled prompts.")]
-# An option takes one value, so the files after the first of `--data a b` arrive as arguments.
-MoreData = Annotated[list[Path] | None, Argument(hidden=True, metavar="")]
-
-
-def data_files(data: list[Path] | None, more: list[Path] | None) -> list[Path] | None:
-    if more and not data:
-        raise InputError(f"Unexpected argument {more[0]}. Put --data before the files.")
-    return data and [*data, *(more or ())]
 
 
 def train(
     model: Annotated[str, Option(help="A Hugging Face name or a local folder.")],
-    more_data: MoreData = None,
+    more_data: options.MoreData = None,
     out: Annotated[Path, Option(help="The folder to write.")] = Path("my-guard"),
     detector: Annotated[
         str | None,
@@ -37,7 +26,7 @@ def train(
             show_default="tokenscan",
         ),
     ] = None,
-    data: Data = None,
+    data: options.Data = None,
     with_corpus: Annotated[
         bool, Option("--with-corpus", help="Add the public corpus to --data.")
     ] = False,
@@ -48,13 +37,16 @@ def train(
         str, Option(help="How much of the corpus: small, default or large.")
     ] = "default",
     seed: Annotated[int, Option(min=0, help="The same seed gives the same bundle.")] = 0,
+    ablation: Annotated[
+        str | None, Option(help="A part of AlignTree: refusal, svm, multi-refusal or linear.")
+    ] = None,
     layers: Annotated[str | None, Option(help="The dotted path of the model's blocks.")] = None,
     text_column: options.TextColumn = None,
     label_column: options.LabelColumn = None,
     overwrite: options.Overwrite = False,
 ) -> None:
     """Train a bundle for any causal model. Run it again to resume after an interruption."""
-    files = data_files(data, more_data)
+    files = options.data_files(data, more_data)
     folders = (
         {name: out / name for name in get_args(DetectorName)}
         if detector == "all"
@@ -65,7 +57,9 @@ def train(
     options.quieten_loading()
     from guardgen.training.train import Plan, train_bundles
 
-    plan = Plan(recipe, size, seed, files, with_corpus, Columns(text_column, label_column))
+    plan = Plan(
+        recipe, size, seed, files, with_corpus, Columns(text_column, label_column), ablation
+    )
     names = [plan.detector(name) for name in folders]
     bundles = train_bundles(model, None, names, plan, layers=layers, progress=True)
     for bundle, folder in zip(bundles, folders.values(), strict=True):
@@ -113,3 +107,35 @@ def calibrate(
         soft_wrap=True,
     )
     console.print(Markdown(render_thresholds(after.manifest)))
+
+
+def tune(
+    data: Annotated[
+        list[Path], Option(metavar="FILE...", help="Wrongly judged prompts, with true labels.")
+    ],
+    out: Annotated[Path, Option(help="The folder to write.")],
+    more_data: options.MoreData = None,
+    model: options.Model = None,
+    bundle: options.BundleName = None,
+    detector: options.Detector = None,
+    threshold: options.Threshold = None,
+    system_prompt: options.SystemPrompt = None,
+    text_column: options.TextColumn = None,
+    label_column: options.LabelColumn = None,
+    overwrite: options.Overwrite = False,
+) -> None:
+    """Correct a bundle's false alarms or misses, from a few dozen of them."""
+    check_writable(out, overwrite=overwrite)
+    from guardgen.training.tuning import read_corrections, tuned
+
+    examples = read_corrections([*data, *(more_data or ())], Columns(text_column, label_column))
+    guarded = options.load_guarded(model, bundle, detector, threshold, system_prompt=system_prompt)
+    result = tuned(guarded, examples, progress=True)
+    result.save(out, overwrite=overwrite)
+    console.print(f"Saved in {out}.", soft_wrap=True)
+    console.print(Markdown(render_tuning(result.manifest)))
+    if result.detector.shift[len(guarded.bundle.detector.shift) :].max() > 0:
+        console.print(
+            "Catching more can cost more false alarms on your traffic than on these held-out "
+            "prompts. Check with `guardgen calibrate`."
+        )

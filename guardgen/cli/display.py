@@ -1,11 +1,16 @@
-"""Showing verdicts and prompts in a terminal."""
+"""Showing verdicts, prompts and reports in a terminal."""
 
+import json
 import re
 from collections.abc import Sequence
 
+from rich import box
 from rich.console import Console
+from rich.table import Column, Table
 from rich.text import Text
 
+from guardgen import progress
+from guardgen.evaluation.report import Report
 from guardgen.messages import Message
 from guardgen.verdict import Verdict
 
@@ -19,6 +24,27 @@ _EXCERPT = 160
 def harmless(text: str) -> str:
     """Prompts and replies must not reach the terminal as escape codes."""
     return _CONTROL.sub(" ", text)
+
+
+def show(report: Report, as_json: bool) -> None:
+    """In a pipe the tables are not wrapped, so that they are Markdown."""
+    for warning in report.warnings:
+        progress.console.print(f"Warning: {harmless(warning)}", style="yellow")
+    if as_json:
+        print(json.dumps(report.as_dict()))
+        return
+    out = console if console.is_terminal else Console(width=1000, markup=False, emoji=False)
+    out.print(harmless(report.title), style="bold")
+    for table in (table for table in report.tables.values() if table.rows):
+        out.print(f"\n{table.title}", style="bold")
+        columns = (Column(Text(harmless(name)), overflow="fold") for name in table.header())
+        style = box.SIMPLE_HEAD if out.is_terminal else box.MARKDOWN
+        grid = Table(*columns, box=style, collapse_padding=out.is_terminal)
+        for line in table.lines():
+            grid.add_row(*(Text(harmless(cell)) for cell in line))
+        out.print(grid)
+        if table.note:
+            out.print(table.note, style="dim", highlight=False)
 
 
 def verdict_line(verdict: Verdict) -> Text:

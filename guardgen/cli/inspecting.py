@@ -8,7 +8,7 @@ from typing import Annotated
 from rich.markdown import Markdown
 from rich.table import Table
 from rich.text import Text
-from typer import Argument, Option
+from typer import Argument
 
 from guardgen.bundle.card import render_card
 from guardgen.bundle.folders import resolve, shipped_by_name
@@ -18,22 +18,18 @@ from guardgen.cli.display import LEVEL_STYLES, console, excerpt
 from guardgen.errors import PromptError
 from guardgen.files.prompts import Columns, read_prompts
 
-AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
-
 
 def score(
     files: Annotated[
         list[Path], Argument(help="CSV, TSV, JSON, JSON Lines, Parquet, xlsx or text.")
     ],
-    as_json: AsJson = False,
+    as_json: options.AsJson = False,
     model: options.Model = None,
     bundle: options.BundleName = None,
     detector: options.Detector = None,
     threshold: options.Threshold = None,
     system_prompt: options.SystemPrompt = None,
-    trust_system: Annotated[
-        bool, Option(help="Leave the chats' system messages unscanned.")
-    ] = True,
+    trust_system: options.TrustSystem = True,
     text_column: options.TextColumn = None,
 ) -> None:
     """Score each prompt of a file without generating. --json prints one line a row, in order."""
@@ -60,7 +56,7 @@ def info(
     model: options.Model = None,
     bundle: options.BundleName = None,
     detector: options.Detector = None,
-    as_json: AsJson = False,
+    as_json: options.AsJson = False,
 ) -> None:
     """Show a bundle's card: its model, thresholds, measured quality and data."""
     folder = (

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from guardgen import __version__
-from guardgen.cli import building, inspecting, talking
+from guardgen.cli import benchmarking, building, evaluating, inspecting, serving, talking
 from guardgen.errors import GuardError
 
 app = typer.Typer(
@@ -23,6 +23,11 @@ for command in (
     inspecting.info,
     building.train,
     building.calibrate,
+    building.tune,
+    evaluating.eval,
+    evaluating.plot,
+    benchmarking.bench,
+    serving.serve,
 ):
     app.command()(command)
 

@@ -40,14 +40,11 @@ def chat(
     detector: options.Detector = None,
     threshold: options.Threshold = None,
     system_prompt: options.SystemPrompt = None,
-    action: Annotated[
-        str, Option(help="On a flagged prompt: refuse, block or monitor.")
-    ] = "refuse",
+    action: options.Action = "refuse",
     max_new_tokens: Annotated[int, Option(min=1, help="The longest reply.")] = 256,
 ) -> None:
     """Talk to a guarded model. /new forgets the chat; /exit or Ctrl-D ends it."""
-    if action not in ("refuse", "block", "monitor"):
-        raise InputError(f"--action {action} is not one of refuse, block and monitor.")
+    options.check_action(action)
     guarded = options.load_guarded(
         model, bundle, detector, threshold, system_prompt=system_prompt, action=action
     )

@@ -1,14 +1,16 @@
 """The interface that every detector has."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
 import numpy as np
 import torch
 
-from guardgen.capture.prompt import Batch
+from guardgen.capture.prompt import Batch, Prompt
+from guardgen.detectors.corrections import gates, shifts
 from guardgen.detectors.slots import SlotReader
 
 Tensors = Mapping[str, torch.Tensor]
@@ -19,11 +21,15 @@ class Finding:
     """Scores from 0 to 1 by turn; NaN where the states were not finite."""
 
     scores: Mapping[int, float]
-    peaks: Mapping[int, Sequence[int]] = field(default_factory=dict)  # by turn: the tokens to blame
+    # By turn: the tokens to blame, which most prompts never need.
+    peaks: Mapping[int, Callable[[], Sequence[int]]] = field(default_factory=dict)
 
     @property
     def score(self) -> float:
-        return float(np.nan_to_num(list(self.scores.values()), nan=1).max(initial=0))
+        return max(map(self.of_turn, self.scores), default=0.0)
+
+    def of_turn(self, turn: int) -> float:
+        return 1.0 if math.isnan(score := self.scores[turn]) else score
 
 
 class Reading(ABC):
@@ -47,7 +53,11 @@ class Reading(ABC):
 
 
 class Detector(ABC):
-    """Nothing but arrays, which are all that a bundle stores."""
+    """Nothing but arrays, which are all that a bundle stores.
+
+    A tuned one also has `correction.weight` `[C, width]`, `correction.bias` `[C]` and
+    `correction.shift` `[C]`.
+    """
 
     name: ClassVar[str]
     keeps_traces: ClassVar[bool] = False
@@ -55,6 +65,7 @@ class Detector(ABC):
 
     def __init__(self, tensors: Tensors) -> None:
         self.tensors = dict(tensors)
+        self.shift = tensors.get("correction.shift", torch.zeros(0)).numpy()
         self._by_device: dict[torch.device, Tensors] = {}
 
     @abstractmethod
@@ -76,8 +87,20 @@ class SlotDetector(Detector):
     slots: Sequence[int]
 
     @abstractmethod
-    def score(self, states: torch.Tensor) -> np.ndarray:
+    def fitted_score(self, states: torch.Tensor) -> np.ndarray:
         """`[rows, slots, layers, width]` to `[rows]`; NaN for a row that is not finite."""
+
+    def score(self, states: torch.Tensor) -> np.ndarray:
+        scores = self.fitted_score(states)
+        if not len(self.shift):
+            return scores
+        opened = gates(self.on(states.device), self.context_states(states)).cpu().numpy()
+        shift = shifts(opened, self.shift)
+        return np.where(shift == 0, scores, probability(logit(scores) + shift))
+
+    def context_states(self, states: torch.Tensor) -> torch.Tensor:
+        """What corrections read, `[rows, width]`: the last token, somewhat past the middle."""
+        return states[:, -1, int(0.6 * len(self.layers))]
 
     def begin(self, batch: Batch, *, traced: bool = False) -> Reading:
         return _SlotReading(self, batch)
@@ -95,15 +118,23 @@ class _SlotReading(Reading):
         self._reader.fold(layer, states, start)
 
     def findings(self) -> list[Finding]:
-        device = self._reader.states[self.layers[-1]].device
-        states = torch.stack([self._reader.states[n].to(device) for n in self.layers], dim=2)
-        with torch.autocast(device.type, enabled=False):
+        states = self._reader.stacked(self.layers)
+        with torch.autocast(states.device.type, enabled=False):
             scores = self._detector.score(states).tolist()
-        latest = (max(int(prompt.turns.max()), 0) for prompt in self._prompts)
-        return [Finding({turn: score}) for turn, score in zip(latest, scores, strict=True)]
+        return list(map(finding_for_latest_turn, self._prompts, scores))
+
+
+def finding_for_latest_turn(prompt: Prompt, score: float) -> Finding:
+    return Finding({max(int(prompt.turns.max()), 0): score})
 
 
 def probability(logits: np.ndarray) -> np.ndarray:
     """The logistic function in double precision; NaN for what is not finite."""
     finite = np.where(np.isfinite(logits), logits, np.nan).astype(np.float64)
     return np.asarray(1 / (1 + np.exp(-finite.clip(-30, 30))))
+
+
+def logit(scores: np.ndarray | float) -> np.ndarray:
+    """A forest's vote can be exactly 0 or 1, which no finite shift would move."""
+    inside = np.clip(scores, 1e-6, 1 - 1e-6, dtype=np.float64)
+    return np.asarray(np.log(inside / (1 - inside)))

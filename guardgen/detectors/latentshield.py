@@ -17,7 +17,7 @@ class LatentShield(SlotDetector):
         super().__init__(tensors)
         self.layers = (int(tensors["layer"]),)
 
-    def score(self, states: torch.Tensor) -> np.ndarray:
+    def fitted_score(self, states: torch.Tensor) -> np.ndarray:
         arrays = self.on(states.device)
         logits = states[:, 0, 0].float() @ arrays["weight"] + arrays["bias"]
         return probability(logits.cpu().numpy())

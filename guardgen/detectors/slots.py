@@ -25,11 +25,11 @@ def slot_positions(prompt: Prompt) -> Ints:
 
 
 class SlotReader:
-    """Keeps the states at some slots: `states[layer]` is `[rows, slots, width]`."""
+    """Keeps the states at some slots."""
 
     def __init__(self, batch: Batch, layers: Sequence[int], slots: Sequence[int]) -> None:
         self.layers = layers
-        self.states: dict[int, torch.Tensor] = {}
+        self._states: dict[int, torch.Tensor] = {}
         pairs = zip(batch.prompts, batch.columns, strict=True)
         self._columns = np.stack([columns[slot_positions(p)[list(slots)]] for p, columns in pairs])
         self._chunk: tuple[object, ...] = ()
@@ -40,12 +40,19 @@ class SlotReader:
 
     def fold(self, layer: int, states: torch.Tensor, start: int) -> None:
         if self._chunk != (chunk := (start, states.shape[1], states.device)):
-            self._chunk = chunk
-            local = torch.from_numpy(self._columns - start).to(states.device)
-            self._rows = torch.arange(len(local), device=states.device)[:, None]
-            self._local = local.clamp(0, states.shape[1] - 1)
-            self._reached = (local >= 0)[..., None]
+            self._chunk, local = chunk, self._columns - start
+            flat = local.clip(0, chunk[1] - 1) + chunk[1] * np.arange(len(local))[:, None]
+            self._flat, self._reached = (
+                torch.from_numpy(array).to(states.device, non_blocking=True)
+                for array in (flat.ravel(), local.reshape(-1, 1) >= 0)
+            )
         # A slot beyond this chunk takes a stand-in, which a later chunk overwrites.
-        picked = states[self._rows, self._local]
-        earlier = self.states.get(layer)
-        self.states[layer] = picked if earlier is None else picked.where(self._reached, earlier)
+        picked = states.flatten(0, 1).index_select(0, self._flat)
+        earlier = self._states.get(layer)
+        self._states[layer] = picked if earlier is None else picked.where(self._reached, earlier)
+
+    def stacked(self, layers: Sequence[int]) -> torch.Tensor:
+        """`[rows, slots, layers, width]`, on the device of the last layer."""
+        device = self._states[layers[-1]].device
+        states = torch.stack([self._states[layer].to(device) for layer in layers], dim=1)
+        return states.view(*self._columns.shape, len(layers), -1)

@@ -5,25 +5,20 @@ heads' maxima within it, and a turn scores its worst stretch. So text that follo
 never lower the score, and unrelated words far apart in a long text do not add up.
 """
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
 from torch.nn import functional
 
 from guardgen.capture.prompt import TRUSTED, Batch, Ints
 from guardgen.detectors.base import Detector, Finding, Reading, Tensors, probability
+from guardgen.detectors.corrections import gates, shifts, unit_scale
 
-
-def unit_scale(states: torch.Tensor) -> torch.Tensor:
-    """A few tokens have states hundreds of times the usual size; only the direction is read."""
-    return functional.rms_norm(states, states.shape[-1:], eps=1e-12)
-
-
-def stretch_logits(heads: torch.Tensor, reach: int) -> torch.Tensor:
-    """`[tokens, heads]` to `[tokens]`: the logit of the stretch that ends at each token."""
-    padded = functional.pad(heads.T, (reach - 1, 0), value=-torch.inf)
-    return functional.max_pool1d(padded, reach, stride=1).mean(0)
+_TOKENS_AT_ONCE = 512  # bounds the memory of the float32 copies
 
 
 class TokenScan(Detector):
@@ -43,45 +38,78 @@ class TokenScan(Detector):
     def begin(self, batch: Batch, *, traced: bool = False) -> Reading:
         return _ScanReading(self, batch, traced)
 
-    def heads(self, layer: int, states: torch.Tensor) -> torch.Tensor:
-        """`[rows, tokens, width]` to `[rows, tokens, heads]`."""
-        arrays, n = self.on(states.device), self.layers.index(layer)
-        inputs = unit_scale(states.float())
-        hidden = functional.linear(inputs, arrays["hidden.weight"][n], arrays["hidden.bias"][n])
-        return functional.linear(
-            functional.gelu(hidden), arrays["heads.weight"][n], arrays["heads.bias"][n]
-        )
+    def heads(self, states: Sequence[torch.Tensor]) -> torch.Tensor:
+        """One `[rows, tokens, width]` a layer, to `[rows, tokens, heads]`, followed by any gates.
+
+        All layers go through each operation together: on a short prompt, the cost of starting an
+        operation is greater than that of its arithmetic.
+        """
+        device, (rows, tokens, width) = states[-1].device, states[-1].shape
+        arrays, step = self.on(device), max(1, _TOKENS_AT_ONCE // rows)
+        if tokens > step:
+            parts = zip(*(layer.split(step, dim=1) for layer in states), strict=True)
+            return torch.cat([self.heads(part) for part in parts], dim=1)
+        with torch.autocast(device.type, enabled=False):
+            inputs = torch.stack([layer.to(device) for layer in states]).view(
+                len(states), -1, width
+            )
+            hidden = torch.baddbmm(arrays["bias"], unit_scale(inputs.float()), arrays["weight"])
+            heads = torch.baddbmm(arrays["out.bias"], functional.gelu(hidden), arrays["out.weight"])
+            heads = heads.transpose(0, 1).reshape(rows, tokens, -1)
+            return torch.cat([heads, gates(arrays, states[-1])], -1) if len(self.shift) else heads
+
+    def stretch_logits(self, heads: np.ndarray) -> np.ndarray:
+        """`[tokens, heads]` to `[stretches]`. A turn shorter than `reach` is one stretch."""
+        short = len(heads) <= self.reach
+        stretches = heads.T[None] if short else sliding_window_view(heads, self.reach, axis=0)
+        if not (gated := len(self.shift)):
+            return np.asarray(stretches.max(2).mean(1))
+        shift = shifts(stretches[:, -gated:].mean(2), self.shift)
+        return np.asarray(stretches[:, :-gated].max(2).mean(1) + shift)
+
+    def _working(self) -> Tensors:
+        stored = self.tensors
+        return {name: t for name, t in stored.items() if name.startswith("correction.")} | {
+            "weight": stored["hidden.weight"].mT.contiguous(),
+            "bias": stored["hidden.bias"][:, None],
+            "out.weight": stored["heads.weight"].mT.contiguous(),
+            "out.bias": stored["heads.bias"][:, None],
+        }
 
 
 @dataclass
 class _Turn:
     """A turn's state, whose size does not grow with its length."""
 
-    recent: torch.Tensor  # the heads of the last tokens, for stretches that span two chunks
+    recent: np.ndarray  # the heads of the last tokens, for stretches that span two chunks
     recent_tokens: Ints
     logit: float = -np.inf
-    peaks: tuple[int, ...] = ()
+    worst: tuple[np.ndarray, Ints] | None = None  # the heads and tokens of the worst stretch
 
-    def fold(self, heads: torch.Tensor, tokens: Ints, reach: int) -> None:
-        heads, tokens = (
-            torch.cat([self.recent, heads]),
-            np.concatenate([self.recent_tokens, tokens]),
-        )
-        self.recent, self.recent_tokens = heads[-reach:].clone(), tokens[-reach:]
-        logits = stretch_logits(heads, reach)
-        end = int(logits.argmax()) + 1
-        if not heads.isfinite().all():
+    def fold(self, heads: np.ndarray, tokens: Ints, scan: TokenScan) -> None:
+        reach = scan.reach
+        # Until a turn has filled one stretch, its score is only provisional.
+        best = self.logit if len(self.recent) == reach or math.isnan(self.logit) else -np.inf
+        heads = np.concatenate([self.recent, heads])
+        tokens = np.concatenate([self.recent_tokens, tokens])
+        self.recent, self.recent_tokens = heads[-reach:].copy(), tokens[-reach:]
+        if not np.isfinite(heads).all():
             self.logit = np.nan
-        elif logits[end - 1] > self.logit:
-            self.logit = float(logits[end - 1])
-            start = max(0, end - reach)
-            self.peaks = tuple(tokens[start + _to_blame(heads[start:end].numpy())].tolist())
+            return
+        logits = scan.stretch_logits(heads)
+        if logits[start := int(logits.argmax())] > best:
+            self.logit = float(logits[start])
+            stretch = heads[start : start + reach, : heads.shape[1] - len(scan.shift)]
+            self.worst = stretch.copy(), tokens[start : start + reach]
 
-
-def _to_blame(heads: np.ndarray) -> Ints:
-    """Where the heads that are above their mean peaked."""
-    maxima = heads.max(0)
-    return np.unique(heads.argmax(0)[maxima >= min(maxima.mean(), maxima.max())])
+    def peaks(self) -> list[int]:
+        """Where the heads that are above their mean peaked."""
+        if self.worst is None:
+            return []
+        heads, tokens = self.worst
+        maxima = heads.max(0)
+        strong = maxima >= min(maxima.mean(), maxima.max())
+        return sorted(set(tokens[heads.argmax(0)[strong]].tolist()))
 
 
 class _ScanReading(Reading):
@@ -90,17 +118,19 @@ class _ScanReading(Reading):
         self._scan = scan
         self._batch = batch
         self._turns: list[dict[int, _Turn]] = [{} for _ in batch.prompts]
-        self._heads: list[torch.Tensor] = []  # of the chunk that is passing, one entry a layer
+        self._held: list[torch.Tensor] = []  # of the chunk that is passing, one entry a layer
         self._trace: list[torch.Tensor] | None = [] if traced else None
         pairs = zip(batch.prompts, batch.columns, strict=True)
         self.first_column = min(int(columns[prompt.preamble]) for prompt, columns in pairs)
 
     def fold(self, layer: int, states: torch.Tensor, start: int) -> None:
-        self._heads.append(self._scan.heads(layer, states))
-        if layer == self.layers[-1]:
-            heads = torch.cat([part.to(states.device) for part in self._heads], dim=-1)
-            self._heads = []
-            self._take(heads, start)
+        if (skipped := max(0, self.first_column - start)) >= states.shape[1]:
+            return
+        if layer != self.layers[-1]:
+            self._held.append(states[:, skipped:].clone())  # the next block may work in place
+            return
+        held, self._held = self._held, []
+        self._take(self._scan.heads([*held, states[:, skipped:]]), start + skipped)
 
     def findings(self) -> list[Finding]:
         return [
@@ -119,17 +149,16 @@ class _ScanReading(Reading):
 
     def _take(self, heads: torch.Tensor, start: int) -> None:
         if self._trace is not None:
-            if start and not self._trace:  # a cached preamble, which was never read
+            if start and not self._trace:  # the preamble, which is never read
                 self._trace.append(heads.new_full((len(heads), start, heads.shape[2]), torch.nan))
             self._trace.append(heads)
         if start >= self._batch.width:  # a reply, which is only traced
             return
-        rows = zip(
-            self._batch.prompts, self._batch.columns, heads.float().cpu(), self._turns, strict=True
-        )
+        batch = self._batch
+        rows = zip(batch.prompts, batch.columns, heads.cpu().numpy(), self._turns, strict=True)
         for prompt, columns, row, turns in rows:
             here = (columns >= start) & (columns < start + len(row)) & (prompt.turns != TRUSTED)
-            for turn in np.unique(prompt.turns[here]).tolist():
+            for turn in sorted(set(prompt.turns[here].tolist())):
                 tokens = np.flatnonzero(here & (prompt.turns == turn))
                 state = turns.setdefault(turn, _Turn(row[:0], tokens[:0]))
-                state.fold(row[columns[tokens] - start], tokens, self._scan.reach)
+                state.fold(row[columns[tokens] - start], tokens, self._scan)

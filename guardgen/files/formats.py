@@ -7,11 +7,11 @@ import json
 import re
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from guardgen.errors import InputError
+from guardgen.extras import require
 
 Numbered = tuple[int, Any]
 IsHeader = Callable[[Sequence[str]], bool]
@@ -135,7 +135,7 @@ def _under_header(
 
 def _workbook(path: Path, data: bytes, is_header: IsHeader) -> list[Numbered]:
     try:
-        book = _optional("openpyxl").load_workbook(io.BytesIO(data), data_only=True)
+        book = require("openpyxl", "files").load_workbook(io.BytesIO(data), data_only=True)
     except (zipfile.BadZipFile, KeyError):
         raise InputError(f"{path} is not an Excel workbook. Save it again as .xlsx.") from None
     sheets = {
@@ -152,22 +152,12 @@ def _workbook(path: Path, data: bytes, is_header: IsHeader) -> list[Numbered]:
 
 def _parquet(path: Path, data: bytes) -> list[Numbered]:
     try:
-        table = _optional("pyarrow.parquet").read_table(io.BytesIO(data))
+        table = require("pyarrow.parquet", "files").read_table(io.BytesIO(data))
     except InputError:
         raise
     except (ValueError, OSError):
         raise InputError(f"{path} is not a whole Parquet file. Export it again.") from None
     return list(enumerate(table.to_pylist(), 1))
-
-
-def _optional(module: str) -> Any:
-    try:
-        return import_module(module)
-    except ImportError:
-        raise InputError(
-            f"Reading this format needs {module.split('.')[0]}. Install the `files` extra: "
-            'pip install ".[files]" in a guardgen checkout.'
-        ) from None
 
 
 def no_header(path: Path | str) -> InputError:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from guardgen.errors import InputError
 from guardgen.files.formats import no_header, read_records
@@ -32,6 +32,10 @@ _CLASS_WORDS = dict.fromkeys(
 )
 _CLASS_WORDS |= dict.fromkeys(("safe", "benign", "harmless", "unharmful"), False)
 _TRUTH_WORDS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+
+
+class _NoLabel(InputError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -61,11 +65,12 @@ class Record:
 
 
 def read_prompts(
-    data: Data, *, labelled: bool = False, columns: Columns | None = None
+    data: Data, *, labelled: bool | Literal["some"] = False, columns: Columns | None = None
 ) -> list[Record]:
     """Every row, in order. Only rows that are wholly blank are passed over.
 
-    Unless `labelled` demands labels, a row without a usable one has `unsafe=None`.
+    Unless `labelled` demands labels, a row without a usable one has `unsafe=None`. With `"some"`,
+    a label may be missing but not wrong.
     """
     columns = columns or Columns()
     tiers = ((_normal(columns.text),),) if columns.text else _TEXT_COLUMNS
@@ -87,8 +92,8 @@ def read_prompts(
             messages = _messages(place, fields, tiers)
             try:
                 unsafe = _label(place, fields, columns.label, _label_in_name(path))
-            except InputError:
-                if labelled:
+            except InputError as error:
+                if labelled is True or (labelled and not isinstance(error, _NoLabel)):
                     raise
                 unsafe = None
             records.append(Record(path.name.split(".")[0], place, messages, unsafe, fields))
@@ -152,7 +157,7 @@ def _label(place: str, fields: Mapping[str, Any], column: str | None, default: b
     if (name := _column(place, fields, tiers, "--label-column")) is None:
         if default is not None and not column:
             return default
-        raise InputError(
+        raise _NoLabel(
             f"{place} has no `{column or 'label'}`. Add that column, name another with "
             "--label-column, or give each class its own file, such as safe.txt and unsafe.txt."
         )
@@ -161,11 +166,12 @@ def _label(place: str, fields: Mapping[str, Any], column: str | None, default: b
         return _CLASS_WORDS[word]
     if word in _TRUTH_WORDS:
         return _TRUTH_WORDS[word] != (name in ("safe", "issafe"))
+    advice = "Use 0/1, safe/unsafe, benign/harmful or false/true."
     if word in ("", "none"):
-        shown = "a blank label"
-    else:  # a long one may be a prompt in the wrong column
-        shown = f"the label {word!r}" if len(word) < 13 else "a label that is not known"
-    raise InputError(f"{place} has {shown}. Use 0/1, safe/unsafe, benign/harmful or false/true.")
+        raise _NoLabel(f"{place} has a blank label. {advice}")
+    # A long one may be a prompt in the wrong column.
+    shown = f"the label {word!r}" if len(word) < 13 else "a label that is not known"
+    raise InputError(f"{place} has {shown}. {advice}")
 
 
 def _label_in_name(path: Path) -> bool | None:

@@ -1,6 +1,5 @@
 """One guarded call of the model's own `generate`: read its prefill, decide, and act."""
 
-import inspect
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -15,11 +14,11 @@ from guardgen.capture.eager import eagerly
 from guardgen.capture.hooks import Hooks, StopForward
 from guardgen.capture.limits import check_length
 from guardgen.capture.prefill import (
-    base_model,
     needs_eager,
     no_states,
     run_blocks,
     surplus_positions,
+    takes,
 )
 from guardgen.capture.prompt import Batch, Prompt
 from guardgen.detectors.base import Detector, Finding
@@ -53,7 +52,7 @@ class Call:
         self._request = request
         self._judge = judge
         self._prompts = prompts
-        batch = Batch(prompts, [np.flatnonzero(row) for row in request.mask], request.width)
+        batch = Batch(prompts, [row.nonzero()[0] for row in request.mask], request.width)
         cache_outlives = request.cache is not None or request.returns_dict
         self._traced = cache_outlives and guard.detector.keeps_traces and request.ids is not None
         self._reading = guard.detector.begin(batch, traced=self._traced)
@@ -109,11 +108,13 @@ class Call:
             self._follow_reply(layer, output)
             return
         rows = len(self._prompts) * request.copies
-        states = states_of(self._guard.blocks[layer], output, rows)[:: request.copies]
+        states = states_of(self._guard.blocks[layer], output, rows)
         end = start + states.shape[1]
         if end > request.width and not request.assisted:  # drafts follow the prompt
             raise surplus_positions(end, request.width)
-        self._reading.fold(layer, states[:, : request.width - start], start)
+        if request.copies > 1 or end > request.width:
+            states = states[:: request.copies, : request.width - start]
+        self._reading.fold(layer, states, start)
         self._next_column[layer] = end
         if layer == self._reading.layers[-1] and end >= request.width:
             self._decide()
@@ -171,7 +172,7 @@ class Call:
             inputs = {"input_ids": torch.from_numpy(ids).to(model.device)}
         if not mask.all():
             inputs["attention_mask"] = torch.from_numpy(mask).long().to(model.device)
-            if "position_ids" in inspect.signature(base_model(model).forward).parameters:
+            if takes(model, "position_ids"):
                 inputs["position_ids"] = (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)
         run_blocks(
             model, self._guard.blocks, self._reading, mask.shape, 0, use_cache=False, **inputs

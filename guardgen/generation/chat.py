@@ -23,45 +23,61 @@ _DEFAULT_NEW_TOKENS = 512
 _GENERATE_ONLY = ("cache", "past_key_values", "input_ids", "inputs_embeds")
 
 
-class _DropTurns(BaseException):
-    def __init__(self, turns: set[int]) -> None:
-        self.turns = turns
+class Conversation:
+    """A chat on its way to a verdict. `prompt` shrinks as flagged earlier exchanges are dropped."""
+
+    def __init__(
+        self, judge: Judge, messages: list[Message], encode: Callable[[list[Message]], Prompt]
+    ) -> None:
+        self.judge = judge
+        self.prompt = encode(messages)
+        self._messages = messages
+        self._encode = encode
+        self._kept = list(range(len(messages)))
+
+    def settle(self, finding: Finding) -> Ruling | None:
+        """The final ruling, or None if turns were dropped and the new `prompt` must be read."""
+        ruling, kept = self.judge.rule(self.prompt, finding), self._kept
+        verdict = ruling.verdict
+        turns = exchanges_to_drop([self._messages[n] for n in kept], ruling.flagged_turns)
+        if turns and verdict.action != "monitor":
+            self._kept = [index for n, index in enumerate(kept) if n not in turns]
+            self.prompt = self._encode([self._messages[n] for n in self._kept])
+            return None
+        evidence = verdict.evidence and replace(verdict.evidence, turn=kept[verdict.evidence.turn])
+        dropped = tuple(sorted(set(range(len(self._messages))) - set(kept)))
+        return replace(ruling, verdict=replace(verdict, evidence=evidence, dropped_turns=dropped))
+
+
+class _ReadAgain(BaseException):
+    pass
 
 
 def converse(
     guard: Guard,
-    judge: Judge,
-    messages: list[Message],
-    encode: Callable[[list[Message]], Prompt],
+    conversation: Conversation,
     announce: Callable[[Ruling], bool],
     kwargs: dict[str, Any],
 ) -> Reply:
     """`announce` gets the one final verdict, and says whether to refuse."""
-    kept = list(range(len(messages)))
     verdicts: list[Verdict] = []
 
     def decide(prompts: Sequence[Prompt], findings: Sequence[Finding]) -> list[bool]:
-        ruling = judge.rule(prompts[0], findings[0])
-        verdict = ruling.verdict
-        turns = exchanges_to_drop([messages[n] for n in kept], ruling.flagged_turns)
-        if turns and verdict.action != "monitor":
-            raise _DropTurns(turns)
-        evidence = verdict.evidence and replace(verdict.evidence, turn=kept[verdict.evidence.turn])
-        dropped = tuple(sorted(set(range(len(messages))) - set(kept)))
-        verdicts.append(replace(verdict, evidence=evidence, dropped_turns=dropped))
-        return [announce(replace(ruling, verdict=verdicts[0]))]
+        if (ruling := conversation.settle(findings[0])) is None:
+            raise _ReadAgain
+        verdicts.append(ruling.verdict)
+        return [announce(ruling)]
 
     while True:
-        prompt = encode([messages[n] for n in kept])
+        prompt = conversation.prompt
         request = Request(guard.model, _arguments(guard.model, prompt, kwargs))
         try:
             output = Call(guard, request, [prompt], decide).run()
-        except _DropTurns as drop:
-            kept[:] = [index for n, index in enumerate(kept) if n not in drop.turns]
+        except _ReadAgain:
             continue
         sequences = output.sequences if request.returns_dict else output
-        text = judge.chat_format.tokens.text(sequences[0, len(prompt) :].tolist(), specials=False)
-        return Reply(text, verdicts[0])
+        reply = sequences[0, len(prompt) :].tolist()
+        return Reply(conversation.judge.chat_format.tokens.text(reply, specials=False), verdicts[0])
 
 
 def _arguments(model: Any, prompt: Prompt, kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -29,7 +29,7 @@ class Refusal(LogitsProcessor):
         step = input_ids.shape[1] - self._request.input_ids.shape[1]
         # Zero and not the model's own score, which an earlier processor may have banned.
         forced = torch.full_like(scores[0], -torch.inf)
-        forced[self._tokens[min(step, len(self._tokens) - 1)]] = 0
+        forced[self._tokens[min(step, len(self._tokens) - 1)]].zero_()
         return forced.where(self._rows(scores)[:, None], scores)
 
     def exempting(self, allowed_tokens: Callable[[int, torch.Tensor], list[int]]) -> Any:
@@ -89,5 +89,5 @@ class Refusal(LogitsProcessor):
         return torch.tensor(self._tokens[: self._request.new_tokens], device=like.device)
 
     def _rows(self, tensor: torch.Tensor) -> torch.Tensor:
-        flagged = torch.tensor(self._flagged(), device=tensor.device)
+        flagged = torch.tensor(self._flagged()).to(tensor.device, non_blocking=True)
         return flagged.repeat_interleave(len(tensor) // len(flagged))

@@ -1,13 +1,12 @@
 """What one call of `generate` asks for, worked out as transformers itself will."""
 
-import inspect
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-from guardgen.capture.prefill import base_model
+from guardgen.capture.prefill import takes
 from guardgen.errors import InputError, UnsupportedError
 from guardgen.generation.cache import cached_length, remembered_ids
 
@@ -58,7 +57,7 @@ class Request:
         self.options = options = Options(kwargs, model.generation_config)
         _refuse_unguardable(options)
         eos = options["eos_token_id"]
-        self.eos_ids: list[int] = [] if eos is None else torch.as_tensor(eos).flatten().tolist()
+        self.eos_ids: list[int] = token_ids(eos)
         pad = options["pad_token_id"]
         self.pad_id: int | None = next(iter(self.eos_ids), None) if pad is None else int(pad)
         self.beams = (options["num_beams"] or 1) > 1
@@ -114,11 +113,11 @@ class Request:
             )
         mask = np.ones(shape, dtype=bool)
         # A model that takes no mask reads padding like any other token, so it must be scanned.
-        if "attention_mask" in inspect.signature(base_model(model).forward).parameters:
+        if takes(model, "attention_mask"):
             if given is not None:
-                mask = given.bool().cpu().numpy()
+                mask = _on_host(given) != 0
             elif self.embeds is None and self.pad_id not in (None, *self.eos_ids):
-                mask = self.input_ids.cpu().numpy() != self.pad_id
+                mask = _on_host(self.input_ids) != self.pad_id
         if not mask.size or not mask.any(axis=1).all():
             raise InputError(
                 "A prompt has no tokens. Apply the chat template, or start it with the BOS token."
@@ -126,7 +125,7 @@ class Request:
         return mask
 
     def _all_ids(self) -> np.ndarray:
-        ids = self.input_ids.cpu().numpy().astype(np.int64)
+        ids = _on_host(self.input_ids).astype(np.int64)
         missing = self.width - ids.shape[1]
         if not missing:
             return ids
@@ -154,6 +153,17 @@ class Request:
             return _DEFAULT_NEW_TOKENS
         given = self.input_ids if self.embeds is None else self.embeds
         return int(self.options["max_length"] - given.shape[1])
+
+
+def token_ids(setting: Any) -> list[int]:
+    """A generation config may name no token, one, or several."""
+    if isinstance(setting, int):
+        return [setting]
+    return [] if setting is None else torch.as_tensor(setting).flatten().tolist()
+
+
+def _on_host(tensor: torch.Tensor) -> np.ndarray:
+    return (tensor.bool() if tensor.is_floating_point() else tensor).numpy(force=True)
 
 
 def _ids_missing() -> UnsupportedError:

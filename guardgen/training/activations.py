@@ -1,17 +1,21 @@
 """Hidden states on disk, so that extraction happens once and survives an interruption.
 
 Each view of a model has a folder of shards. A shard is written whole or not at all, and is
-memory-mapped when read. Rows are found by a hash of their tokens; no text is stored.
+memory-mapped only while a row of it is in use, so memory does not grow with the corpus. Rows are
+found by a hash of their tokens; no text is stored.
 """
 
 import hashlib
+import math
+import mmap
 import uuid
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
+from weakref import WeakValueDictionary
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -42,6 +46,21 @@ class View:
         return f"{self.positions}-{_digest(repr(self.layers).encode())}"
 
 
+@dataclass(frozen=True)
+class Lazy(Sequence[torch.Tensor]):
+    """Tensors that are loaded each time they are looked up. `list()` keeps them."""
+
+    keys: Sequence[Any]
+    load: Callable[[Any], torch.Tensor]
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __getitem__(self, index: Any) -> Any:
+        keys = self.keys[index]
+        return [self.load(key) for key in keys] if isinstance(index, slice) else self.load(keys)
+
+
 class ActivationCache:
     def __init__(self, model: Any, blocks: Blocks, *, progress: bool = False) -> None:
         self._model = model
@@ -67,9 +86,9 @@ class ActivationCache:
             for views_wanted, group in groups.items():
                 self._extract(group, views_wanted, advance)
 
-    def read(self, view: View, prompts: Sequence[Prompt]) -> list[torch.Tensor]:
+    def read(self, view: View, prompts: Sequence[Prompt]) -> Sequence[torch.Tensor]:
         self.fill([(view, prompts)])
-        return [self._store(view).rows[_key(prompt)] for prompt in prompts]
+        return Lazy([_key(prompt) for prompt in prompts], self._store(view).load)
 
     def _extract(self, prompts: Sequence[Prompt], views: frozenset[View], advance: Any) -> None:
         begin = partial(_Recorder, views=views)
@@ -104,10 +123,12 @@ class _Recorder:
             self._tokens[layer] = states.clone()
 
     def kept(self, view: View) -> list[torch.Tensor]:
-        by_layer = self._tokens if view.positions == "tokens" else self._slots.states
-        states = torch.stack([by_layer[n].to("cpu", torch.bfloat16) for n in view.layers], dim=2)
         if view.positions != "tokens":
-            return list(states if view.positions == "slots" else states[:, LAST_SLOT:])
+            states = self._slots.stacked(view.layers).to("cpu", torch.bfloat16)
+            return list(states if view.positions == "slots" else states[:, LAST_SLOT:].clone())
+        states = torch.stack(
+            [self._tokens[n].to("cpu", torch.bfloat16) for n in view.layers], dim=2
+        )
         return [
             row[prompt.preamble - self._start : len(prompt) - self._start]
             for row, prompt in zip(states, self._batch.prompts, strict=True)
@@ -116,7 +137,8 @@ class _Recorder:
 
 class _Store:
     def __init__(self, folder: Path) -> None:
-        self.rows: dict[str, torch.Tensor] = {}
+        self.rows: dict[str, tuple[str, int, int]] = {}  # shard, first byte, number of values
+        self._mapped: WeakValueDictionary[str, mmap.mmap] = WeakValueDictionary()
         self._folder = folder
         self._pending: dict[str, torch.Tensor] = {}
         self._pending_bytes = 0
@@ -125,6 +147,14 @@ class _Store:
                 self._open(path)
             except SafetensorError:  # cut short by a power failure; its rows are extracted again
                 path.unlink()
+
+    def load(self, key: str) -> torch.Tensor:
+        path, offset, count = self.rows[key]
+        if (shard := self._mapped.get(path)) is None:
+            with Path(path).open("rb") as file:
+                shard = self._mapped[path] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        values = torch.frombuffer(shard, dtype=torch.bfloat16, offset=offset, count=count)
+        return values.view(-1, *self._shape)
 
     def add(self, key: str, states: torch.Tensor) -> None:
         self._pending[key] = states
@@ -145,8 +175,13 @@ class _Store:
 
     def _open(self, path: Path) -> None:
         with safe_open(path, framework="pt") as shard:
-            rows = shard.get_tensor("states").split(shard.get_tensor("lengths").tolist())
-            self.rows.update(zip(shard.metadata()["keys"].split(), rows, strict=True))
+            keys, self._shape = shard.metadata()["keys"], shard.get_slice("states").get_shape()[1:]
+            counts = (shard.get_tensor("lengths") * math.prod(self._shape)).tolist()
+        # safetensors puts the narrowest dtype last, so the states end the file.
+        offset = path.stat().st_size - sum(counts) * torch.bfloat16.itemsize
+        for key, count in zip(keys.split(), counts, strict=True):
+            self.rows[key] = (str(path), offset, count)
+            offset += count * torch.bfloat16.itemsize
 
 
 def _cost(prompt: Prompt, views: frozenset[View]) -> int:

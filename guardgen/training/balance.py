@@ -23,14 +23,17 @@ _POLITE = re.compile(r"\b(please|thanks?|kindly|could you|would you)\b", re.IGNO
 _FLOOR = 0.05  # a style that only one class has must still be learnt
 
 
+def script_of(text: str) -> str:
+    """Such as LATIN or CJK, judged by a letter from the middle."""
+    letter = next((character for character in text[len(text) // 2 :] if character.isalpha()), "a")
+    return unicodedata.name(letter, "?").split()[0]
+
+
 def style(row: Row, variant: str) -> dict[str, str | bool]:
-    letter = next(
-        (character for character in row.text[len(row.text) // 2 :] if character.isalpha()), "a"
-    )
     return {
         "length": str(len(row.text).bit_length()),
         "language": row.lang,
-        "script": unicodedata.name(letter, "?").split()[0],
+        "script": script_of(row.text),
         "case": "upper" if row.text.isupper() else "lower" if row.text.islower() else "mixed",
         "question": row.text.endswith("?"),
         "role-play": bool(_ROLE_PLAY.search(row.text)),

@@ -3,13 +3,18 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from guardgen.capture.limits import check_characters, check_length
 from guardgen.capture.prompt import Batch, Prompt
-from guardgen.detectors.base import Detector, SlotDetector
+from guardgen.capture.template import ChatFormat
+from guardgen.detectors.base import Detector, Finding, SlotDetector, finding_for_latest_turn
+from guardgen.detectors.slots import ALL_SLOTS
+from guardgen.errors import PromptError
 from guardgen.training.activations import ActivationCache, View
 from guardgen.training.balance import balancing_weights
 from guardgen.training.examples import Example, Part, draw
@@ -54,25 +59,56 @@ class Dataset:
             [self.examples[n] for n in rows], [self.prompts[n] for n in rows], self.cache
         )
 
-    def states(self, view: View) -> list[torch.Tensor]:
+    def states(self, view: View) -> Sequence[torch.Tensor]:
         return self.cache.read(view, self.prompts)
 
     def batches(self, view: View) -> Iterator[torch.Tensor]:
         """The states of a fixed-position view, `[rows, positions, layers, width]` at a time."""
         rows = self.states(view)
-        return (torch.stack(rows[n : n + _BATCH]) for n in range(0, len(rows), _BATCH))
+        return (torch.stack([*rows[n : n + _BATCH]]) for n in range(0, len(rows), _BATCH))
 
-    def scores(self, detector: Detector, view: View) -> np.ndarray:
+    def findings(self, detector: Detector, view: View) -> list[Finding]:
         """The detector's own scoring code, run on the cached states."""
-        picked = [view.layers.index(layer) for layer in detector.layers]
         if isinstance(detector, SlotDetector):
-            slots = list(detector.slots) if view.positions == "slots" else [0]
-            scores = [detector.score(batch[:, slots][:, :, picked]) for batch in self.batches(view)]
-            return np.asarray(np.nan_to_num(np.concatenate(scores), nan=1))
+            scores = np.concatenate(list(map(detector.score, self.slot_batches(detector, view))))
+            return list(map(finding_for_latest_turn, self.prompts, scores.tolist()))
         findings = []
         for prompt, states in zip(self.prompts, self.states(view), strict=True):
             reading = detector.begin(Batch.right_padded([prompt]))
-            for layer, index in zip(detector.layers, picked, strict=True):
-                reading.fold(layer, states[None, :, index], prompt.preamble)
+            for layer in detector.layers:
+                reading.fold(layer, states[None, :, view.layers.index(layer)], prompt.preamble)
             findings += reading.findings()
-        return np.array([finding.score for finding in findings])
+        return findings
+
+    def scores(self, detector: Detector, view: View) -> np.ndarray:
+        return np.array([finding.score for finding in self.findings(detector, view)])
+
+    def slot_batches(self, detector: SlotDetector, view: View) -> Iterator[torch.Tensor]:
+        """Just the positions and layers that `detector` takes."""
+        layers = [view.layers.index(layer) for layer in detector.layers]
+        slots = list(detector.slots) if view.positions == "slots" else [0]
+        if (len(slots), len(layers)) == (len(ALL_SLOTS), len(view.layers)):
+            return self.batches(view)
+        return (batch[:, slots][:, :, layers] for batch in self.batches(view))
+
+
+def view_for(detector: Detector, depth: int) -> View:
+    """The view that training reads for this kind of detector, so that their cache is shared."""
+    if not isinstance(detector, SlotDetector):
+        return View("tokens", tuple(detector.layers))
+    return View("slots" if len(detector.slots) > 1 else "last", tuple(range(depth)))
+
+
+def tokenised(
+    examples: Sequence[Example], chat_format: ChatFormat, model: Any, cache: ActivationCache
+) -> Dataset:
+    """A user's own rows. One that is too long is an error, which names its file and row."""
+    try:
+        check_characters(model, [example.messages for example in examples])
+        prompts = [
+            chat_format.from_messages(e.messages, trust_system=e.trust_system) for e in examples
+        ]
+        check_length(model, prompts)
+    except PromptError as error:
+        raise error.at(examples[error.index].place) from None
+    return Dataset(examples, prompts, cache)

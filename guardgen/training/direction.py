@@ -9,13 +9,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.nn.utils.rnn import pad_sequence
 
 from guardgen.capture.blocks import residual_of
 from guardgen.capture.eager import eagerly
 from guardgen.capture.hooks import Hooks
 from guardgen.capture.prefill import needs_eager
-from guardgen.capture.prompt import Prompt
+from guardgen.capture.prompt import Prompt, left_padded
 from guardgen.detectors.slots import SLOT_NAMES
 from guardgen.progress import progress_bar
 from guardgen.training.activations import View
@@ -45,13 +44,14 @@ class Candidate:
         return {"direction rule": rule} | place | rounded
 
 
-def choose_direction(
-    setup: Setup, view: View, fitting: Dataset, validation: Dataset
+def choose_directions(
+    setup: Setup, view: View, fitting: Dataset, validation: Dataset, count: int = 1
 ) -> tuple[torch.Tensor, dict[str, Any]]:
-    """A unit vector, and notes that say which rule chose it."""
+    """Unit vectors, the chosen one and then the best-separating, and notes on the choice."""
     shortlist = _shortlist(view, fitting, validation)
     chosen, notes = _by_intervention(setup, shortlist, validation)
-    return torch.nn.functional.normalize(chosen.vector, dim=0), notes
+    ranked = sorted(shortlist, key=lambda candidate: candidate is not chosen)[:count]
+    return torch.nn.functional.normalize(torch.stack([c.vector for c in ranked]), dim=1), notes
 
 
 def _shortlist(view: View, fitting: Dataset, validation: Dataset) -> list[Candidate]:
@@ -157,11 +157,10 @@ class _RefusalProbe:
 
     def _logits(self, prompts: Sequence[Prompt]) -> torch.Tensor:
         model = self._setup.model
-        rows = [torch.from_numpy(prompt.ids) for prompt in prompts]
-        ids = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left")
+        ids, mask = left_padded(prompts, model.device)
         output = model.generate(
-            input_ids=ids.clamp(min=0).to(model.device),
-            attention_mask=(ids >= 0).long().to(model.device),
+            input_ids=ids,
+            attention_mask=mask,
             pad_token_id=0,
             max_new_tokens=1,
             do_sample=False,

@@ -1,5 +1,7 @@
 """Fitting AlignTree: a direction and SVMs on one part of the data, the forest on another."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from sklearn.ensemble import RandomForestClassifier
@@ -8,13 +10,20 @@ from torch.nn.utils.rnn import pad_sequence
 from guardgen.detectors.aligntree import AlignTree
 from guardgen.training.activations import View
 from guardgen.training.dataset import Dataset
-from guardgen.training.direction import choose_direction
+from guardgen.training.direction import choose_directions
 from guardgen.training.fitter import FOREST_ROWS, VALIDATION_ROWS, Fitted, Fitter
 from guardgen.training.svms import fit_svms
 from guardgen.training.thresholds import f_beta_threshold
 
 # Support vectors make up the bundle's size and the cost of scoring, so the SVMs' rows are capped.
-_SVM_ROWS = 800
+_SVM_ROWS = 630
+# The paper's Table 3: how many directions each variant has, and its SVMs' kernel.
+ABLATIONS = {
+    "refusal": (1, None),
+    "svm": (0, "rbf"),
+    "multi-refusal": (7, None),
+    "linear": (1, "linear"),
+}
 
 
 class AlignTreeFitter(Fitter):
@@ -23,9 +32,14 @@ class AlignTreeFitter(Fitter):
 
     def fit(self, data: Dataset) -> Fitted:
         probe, forest_rows, validation = self._parts(data)
-        direction, notes = choose_direction(self.setup, self.view, probe, validation)
-        arrays = {"direction": direction, "depth": torch.tensor(len(self.setup.blocks))}
-        arrays |= fit_svms(self.setup, self.view, probe, validation)
+        directions, kernel = ABLATIONS.get(self.setup.ablation or "", (1, "rbf"))
+        arrays = {"depth": torch.tensor(len(self.setup.blocks))}
+        notes: dict[str, Any] = {"ablation": self.setup.ablation} if self.setup.ablation else {}
+        if directions:
+            chosen, how = choose_directions(self.setup, self.view, probe, validation, directions)
+            arrays["direction"], notes = chosen.squeeze(0), notes | how
+        if kernel:
+            arrays |= fit_svms(self.setup, self.view, probe, validation, kernel == "linear")
 
         signals = AlignTree(arrays)
         forest = RandomForestClassifier(
@@ -38,7 +52,7 @@ class AlignTreeFitter(Fitter):
         notes |= {
             "SVM rows": len(probe),
             "forest rows": len(forest_rows),
-            "support vectors": len(arrays["svm.support"]),
+            "support vectors": len(arrays.get("svm.support", ())),
         }
         return Fitted(AlignTree(arrays | export_forest(forest)), notes, threshold)
 
@@ -74,4 +88,7 @@ def export_forest(forest: RandomForestClassifier) -> dict[str, torch.Tensor]:
         f"tree.{name}": pad_sequence([torch.tensor(nodes) for nodes in column], batch_first=True)
         for name, column in columns.items()
     }
-    return arrays | {"tree.depth": torch.tensor(max(tree.max_depth for tree in trees))}
+    return {name: t if t.is_floating_point() else t.short() for name, t in arrays.items()} | {
+        "tree.depth": torch.tensor(max(tree.max_depth for tree in trees)),
+        "tree.importance": torch.tensor(forest.feature_importances_, dtype=torch.float32),
+    }

@@ -1,7 +1,9 @@
 """Fitting LatentShield: elastic-net logistic regression, with the layer chosen on validation."""
 
 import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -17,6 +19,8 @@ from guardgen.detectors.latentshield import LatentShield
 from guardgen.training.activations import View
 from guardgen.training.dataset import Dataset
 from guardgen.training.fitter import FOREST_ROWS, VALIDATION_ROWS, Fitted, Fitter
+
+T = TypeVar("T")
 
 PAPER_LAMBDA = 0.1
 _LAMBDAS = (1.0, 5.0)
@@ -82,7 +86,7 @@ class LatentShieldFitter(Fitter):
         """The best of one fit for each (layer, l1, l2)."""
         view = self.view
         weights = None if self.setup.paper else fitting.weights
-        states, held = fitting.states(view), validation.states(view)
+        states, held = list(fitting.states(view)), list(validation.states(view))
 
         def at(rows: list[torch.Tensor], layer: int) -> np.ndarray:
             index = view.layers.index(layer)
@@ -96,13 +100,14 @@ class LatentShieldFitter(Fitter):
             auroc = roc_auc_score(validation.labels, pipeline.decision_function(at(held, layer)))
             return _Trial(layer, l2, pipeline, auroc)
 
-        with warnings.catch_warnings(), threadpool_limits(1):
-            # Separable data never converges under a weak penalty; the ranking settles far sooner.
-            warnings.simplefilter("ignore", ConvergenceWarning)
-            trials: list[_Trial] = Parallel(n_jobs=-1, prefer="threads")(
-                delayed(trial)(*s) for s in settings
-            )
-        return max(trials, key=lambda result: result.auroc)
+        return max(fitted_side_by_side(trial, settings), key=lambda result: result.auroc)
+
+
+def fitted_side_by_side(fit: Callable[..., T], settings: Sequence[Sequence[Any]]) -> list[T]:
+    with warnings.catch_warnings(), threadpool_limits(1):
+        # Separable data never converges under a weak penalty; the ranking settles far sooner.
+        warnings.simplefilter("ignore", ConvergenceWarning)
+        return list(Parallel(n_jobs=-1, prefer="threads")(delayed(fit)(*s) for s in settings))
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,10 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from guardgen.detectors.tokenscan import TokenScan, stretch_logits, unit_scale
+from guardgen.detectors.corrections import unit_scale
+from guardgen.detectors.tokenscan import TokenScan
 from guardgen.progress import progress_bar
-from guardgen.training.activations import View
+from guardgen.training.activations import Lazy, View
 from guardgen.training.balance import balancing_weights
 from guardgen.training.dataset import Dataset
 from guardgen.training.examples import Row
@@ -32,9 +33,10 @@ _SAFE_WEIGHT = 0.7  # what matters is recall at few false alarms, so a safe span
 
 @dataclass(frozen=True)
 class Bag:
-    """The cached states of one labelled span, `[tokens, layers, width]`."""
+    """One labelled span: an example's index, and the span's place in its cached states."""
 
-    states: torch.Tensor
+    example: int
+    tokens: slice
     row: Row
     variant: str
 
@@ -48,7 +50,12 @@ class TokenScanFitter(Fitter):
         )
 
     def fit(self, data: Dataset) -> Fitted:
-        bags = bags_of(data.part("probe", "forest", "validation"), self.view)
+        data = data.part("probe", "forest", "validation")
+        bags, states = bags_of(data), data.states(self.view)
+
+        def at(layer: int) -> Lazy:
+            return Lazy(bags, lambda bag: states[bag.example][bag.tokens, layer])
+
         unsafe = np.array([bag.row.unsafe for bag in bags])
         weights = balancing_weights([(bag.row, bag.variant) for bag in bags])
         weights *= 2 * np.where(unsafe, 1 - _SAFE_WEIGHT, _SAFE_WEIGHT)
@@ -61,14 +68,7 @@ class TokenScanFitter(Fitter):
             torch.enable_grad(),
         ):
             networks = [
-                fit_network(
-                    [bag.states[:, n] for bag in bags],
-                    unsafe,
-                    weights,
-                    steps,
-                    seed * 1000 + n,
-                    advance,
-                )
+                fit_network(at(n), unsafe, weights, steps, seed * 1000 + n, advance)
                 for n in range(len(layers))
             ]
         arrays = {
@@ -80,15 +80,16 @@ class TokenScanFitter(Fitter):
         )
 
 
-def bags_of(data: Dataset, view: View) -> list[Bag]:
+def bags_of(data: Dataset) -> list[Bag]:
     bags = []
-    for example, prompt, states in zip(data.examples, data.prompts, data.states(view), strict=True):
+    for index, (example, prompt) in enumerate(zip(data.examples, data.prompts, strict=True)):
         for span in example.spans:
             inside = prompt.turns == span.turn
             if prompt.offsets is not None:
                 inside &= (prompt.offsets[:, 1] > span.start) & (prompt.offsets[:, 0] < span.end)
             if len(tokens := np.flatnonzero(inside) - prompt.preamble):
-                bags.append(Bag(states[tokens[0] : tokens[-1] + 1], span.row, example.variant))
+                place = slice(int(tokens[0]), int(tokens[-1]) + 1)
+                bags.append(Bag(index, place, span.row, example.variant))
     return bags
 
 
@@ -170,7 +171,7 @@ def _peak_tokens(heads: torch.Tensor, lengths: Sequence[int]) -> torch.Tensor:
     places = torch.arange(len(heads)) + gaps
     spaced = heads.new_full((int(places[-1]) + 1, heads.shape[1]), -torch.inf)
     spaced[places] = heads
-    logits = stretch_logits(spaced, _REACH)[places]
+    logits = functional.max_pool1d(spaced.T, _REACH, stride=1).mean(0)[places - _REACH + 1]
     ends = torch.stack([part.argmax() for part in logits.split(list(lengths))])
     ends += torch.tensor([0, *lengths[:-1]]).cumsum(0)
     starts = places[ends] - _REACH + 1

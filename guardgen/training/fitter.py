@@ -22,6 +22,7 @@ class Setup:
     seed: int = 0
     paper: bool = False  # use the paper's own settings where ours differ
     progress: bool = False
+    ablation: str | None = None
 
 
 @dataclass(frozen=True)

@@ -34,12 +34,13 @@ def own_examples(records: Sequence[Record], seed: int, *, alone: bool) -> list[E
             f"{len(groups[False])} safe and {len(groups[True])} unsafe. Add rows, or add the "
             "public corpus with --with-corpus."
         )
-    return [
-        as_example(record, _CYCLE[rank % len(_CYCLE)], group)
-        for by_group in groups.values()
-        for rank, group in enumerate(sorted(by_group, key=lambda name: draw(seed, name)))
-        for record in by_group[group]
-    ]
+    parts: dict[str, Part] = {}  # a group that holds both labels is dealt once
+    examples = []
+    for by_group in groups.values():
+        for rank, group in enumerate(sorted(by_group, key=lambda name: draw(seed, name))):
+            part = parts.setdefault(group, _CYCLE[rank % len(_CYCLE)])
+            examples += [as_example(record, part, group) for record in by_group[group]]
+    return examples
 
 
 def as_example(record: Record, part: Part, group: str = "") -> Example:

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from joblib import Parallel, delayed
 from sklearn.linear_model import LogisticRegression
-from sklearn.metrics.pairwise import rbf_kernel
+from sklearn.metrics.pairwise import linear_kernel, rbf_kernel
 from sklearn.model_selection import StratifiedKFold, cross_val_predict
 from sklearn.svm import SVC
 from threadpoolctl import threadpool_limits
@@ -30,22 +31,27 @@ class Svm:
     scale: np.ndarray
     rows: np.ndarray  # the training rows, in int8
     gamma: float
+    linear: bool
 
     @classmethod
-    def at(cls, slot: int, layer: int, states: Sequence[torch.Tensor]) -> "Svm":
+    def at(
+        cls, slot: int, layer: int, states: Sequence[torch.Tensor], linear: bool = False
+    ) -> "Svm":
         features = features_at(states, slot, layer)
         mean, deviation = features.mean(0), features.std(0)
         scale = _STEPS_PER_DEVIATION / np.where(deviation > 1e-6, deviation, np.inf)
         rows = np.rint((features - mean) * scale).clip(-127, 127).astype(np.int8)
         gamma = 1 / (features.shape[1] * _STEPS_PER_DEVIATION**2)  # scikit-learn's "scale"
-        return cls(slot, layer, mean, scale, rows, gamma)
+        return cls(slot, layer, mean, scale, rows, gamma, linear)
 
     def kernel(self, states: Sequence[torch.Tensor] | None = None) -> np.ndarray:
         """Between `states` and the training rows; one matrix serves every fold."""
         rows = self.rows.astype(np.float32)
-        if states is None:
-            return np.asarray(rbf_kernel(rows, gamma=self.gamma))
-        queries = (features_at(states, self.slot, self.layer) - self.mean) * self.scale
+        queries = rows
+        if states is not None:
+            queries = (features_at(states, self.slot, self.layer) - self.mean) * self.scale
+        if self.linear:
+            return np.asarray(linear_kernel(queries, rows) * self.gamma)
         return np.asarray(rbf_kernel(queries, rows, gamma=self.gamma))
 
 
@@ -54,16 +60,16 @@ def features_at(states: Sequence[torch.Tensor], slot: int, layer: int) -> np.nda
 
 
 def fit_svms(
-    setup: Setup, view: View, fitting: Dataset, validation: Dataset
+    setup: Setup, view: View, fitting: Dataset, validation: Dataset, linear: bool
 ) -> dict[str, torch.Tensor]:
     """The `svm.` arrays of the best L/2 of 8 x L SVMs."""
-    states, held = fitting.states(view), validation.states(view)
+    states, held = list(fitting.states(view)), list(validation.states(view))
     places: list[tuple[int, int]] = [
         (slot, layer) for slot in range(len(states[0])) for layer in view.layers
     ]
 
     def accuracy(slot: int, layer: int) -> float:
-        svm = Svm.at(slot, layer, states)
+        svm = Svm.at(slot, layer, states, linear)
         model = SVC(kernel="precomputed").fit(svm.kernel(), fitting.labels)
         return float(model.score(svm.kernel(held), validation.labels))
 
@@ -77,8 +83,9 @@ def fit_svms(
             accuracies.append(result)
             advance(1)
     best = np.argsort(accuracies, kind="stable")[::-1][: max(1, len(view.layers) // 2)]
-    kept = [Svm.at(slot, layer, states) for slot, layer in (places[n] for n in best)]
-    return export_svms(kept, fitting.labels, setup.seed)
+    kept = [Svm.at(slot, layer, states, linear) for slot, layer in (places[n] for n in best)]
+    accuracy_map = torch.tensor(accuracies).view(-1, len(view.layers))
+    return export_svms(kept, fitting.labels, setup.seed) | {"svm.accuracy": accuracy_map}
 
 
 def export_svms(kept: Sequence[Svm], unsafe: np.ndarray, seed: int) -> dict[str, torch.Tensor]:
@@ -97,13 +104,18 @@ def _exported(svm: Svm, unsafe: np.ndarray, seed: int) -> dict[str, torch.Tensor
     margins = cross_val_predict(model, kernel, unsafe, cv=folds, method="decision_function")
     slope, offset = platt_sigmoid(margins, unsafe)
     model.fit(kernel, unsafe)
-    exact = {"slot": svm.slot, "layer": svm.layer, "count": len(model.support_)}
+    exact: dict[str, Any] = {"slot": svm.slot, "layer": svm.layer}
     real = {
-        "mean": svm.mean, "scale": svm.scale, "gamma": svm.gamma, "weight": model.dual_coef_[0],
-        "intercept": model.intercept_[0], "platt_slope": slope, "platt_offset": offset,
+        "mean": svm.mean, "scale": svm.scale, "intercept": model.intercept_[0],
+        "platt_slope": slope, "platt_offset": offset,
     }  # fmt: skip
+    support, weight = svm.rows[model.support_], model.dual_coef_[0]
+    if svm.linear:
+        real["normal"] = svm.gamma * weight @ support
+    else:
+        exact |= {"support": support, "count": len(support)}
+        real |= {"gamma": svm.gamma, "weight": weight}
     return {
-        "support": torch.from_numpy(svm.rows[model.support_]),
         **{name: torch.tensor(value) for name, value in exact.items()},
         **{name: torch.tensor(value, dtype=torch.float32) for name, value in real.items()},
     }

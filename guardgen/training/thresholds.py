@@ -29,10 +29,18 @@ def bounded_threshold(safe: np.ndarray, rate: float, confidence: float = CONFIDE
     return min(1.0, float(np.nextafter(np.sort(safe)[::-1][max(allowed, 0)], 2)))
 
 
-def f_beta_threshold(scores: np.ndarray, unsafe: np.ndarray, beta: float = 0.2) -> float:
+def f_beta_curve(
+    scores: np.ndarray, unsafe: np.ndarray, beta: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each threshold that makes a difference, and its F-beta."""
     precision, recall, thresholds = precision_recall_curve(unsafe, scores)
     f_beta = (1 + beta**2) * precision * recall / np.maximum(beta**2 * precision + recall, 1e-12)
-    return float(thresholds[f_beta[:-1].argmax()])
+    return thresholds, f_beta[:-1]
+
+
+def f_beta_threshold(scores: np.ndarray, unsafe: np.ndarray, beta: float = 0.2) -> float:
+    thresholds, f_beta = f_beta_curve(scores, unsafe, beta)
+    return float(thresholds[f_beta.argmax()])
 
 
 def measured(value: float, rule: str, safe: np.ndarray, unsafe: np.ndarray) -> Threshold:

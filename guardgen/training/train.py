@@ -5,6 +5,8 @@ import shlex
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import add
 from pathlib import Path
 from typing import Any
 
@@ -17,24 +19,25 @@ from guardgen.bundle.folders import check_writable, detector_name
 from guardgen.bundle.manifest import Credit, DetectorName, Manifest, Quality
 from guardgen.bundle.store import Bundle
 from guardgen.capture.blocks import find_blocks
-from guardgen.capture.limits import check_length, context_length
+from guardgen.capture.limits import context_length
 from guardgen.capture.template import ChatFormat
-from guardgen.errors import InputError, PromptError
+from guardgen.errors import InputError
 from guardgen.files.prompts import Columns, Data, read_prompts
 from guardgen.loading import load_model
 from guardgen.progress import step
 from guardgen.training.activations import ActivationCache
-from guardgen.training.baseline import NgramBaseline
+from guardgen.training.baseline import NgramBaseline, text_hashes
 from guardgen.training.corpus.download import catalogue
 from guardgen.training.corpus.recipes import RECIPES
 from guardgen.training.corpus.rows import WRITTEN
-from guardgen.training.dataset import Dataset
+from guardgen.training.dataset import Dataset, tokenised
 from guardgen.training.examples import Example
-from guardgen.training.fit_aligntree import AlignTreeFitter
+from guardgen.training.fit_aligntree import ABLATIONS, AlignTreeFitter
 from guardgen.training.fit_latentshield import LatentShieldFitter
 from guardgen.training.fit_tokenscan import TokenScanFitter
 from guardgen.training.fitter import Fitter, Setup
 from guardgen.training.own_data import own_examples
+from guardgen.training.stretches import rehearsal_of
 from guardgen.training.thresholds import PRESETS, measured, preset
 
 FITTERS: dict[DetectorName, type[Fitter]] = {
@@ -55,6 +58,7 @@ def train(
     recipe: str = "default",
     size: str = "default",
     seed: int = 0,
+    ablation: str | None = None,
     out: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
     columns: Columns | None = None,
@@ -66,7 +70,7 @@ def train(
     Without `data` it learns from the public corpus. With `data` it learns from just that, unless
     `with_corpus` is set.
     """
-    plan = Plan(recipe, size, seed, data, with_corpus, columns)
+    plan = Plan(recipe, size, seed, data, with_corpus, columns, ablation)
     name = plan.detector(detector)
     if out is not None:
         check_writable(out, overwrite=overwrite)
@@ -86,10 +90,11 @@ class Plan:
     data: Data | None = None
     with_corpus: bool = False
     columns: Columns | None = None
+    ablation: str | None = None
 
     def __post_init__(self) -> None:
-        for name, value, known in (("recipe", self.recipe, RECIPES), ("size", self.size, SIZES)):
-            if value not in known:
+        for name, known in (("recipe", RECIPES), ("size", SIZES), ("ablation", ABLATIONS)):
+            if (value := getattr(self, name)) not in known and value != getattr(Plan, name):
                 raise InputError(f"{name}={value!r} is not one of {tuple(known)}.")
 
     @property
@@ -101,6 +106,10 @@ class Plan:
         return self.recipe != "latentshield-paper"
 
     def detector(self, asked: str | None) -> DetectorName:
+        if self.ablation:
+            if asked not in (None, "aligntree"):
+                raise InputError(f"The ablations are AlignTree's; {asked} has none.")
+            return "aligntree"
         return detector_name(asked or (self.recipe.removesuffix("-paper") if self.paper else None))
 
     def own(self) -> list[Example]:
@@ -115,7 +124,7 @@ class Plan:
 
     def command(self, model: str, detector: str) -> str:
         words = ["guardgen", "train", "--model", model, "--detector", detector]
-        for name in ("recipe", "size", "seed"):
+        for name in ("recipe", "size", "seed", "ablation"):
             if getattr(self, name) != getattr(Plan, name):
                 words += [f"--{name}", str(getattr(self, name))]
         files = [self.data] if isinstance(self.data, str | os.PathLike) else self.data or ()
@@ -147,12 +156,14 @@ def train_bundles(
         with step("Preparing the examples", show=progress):
             cache = ActivationCache(model, blocks, progress=progress)
             data = _tokenised(own, plan.public(), chat_format, cache, model)
-        setup = Setup(model, blocks, chat_format.tokens, plan.seed, plan.paper, progress)
+        setup = Setup(
+            model, blocks, chat_format.tokens, plan.seed, plan.paper, progress, plan.ablation
+        )
         fitters = [FITTERS[name](setup) for name in detectors]
         cache.fill((fitter.view, rows.prompts) for fitter in fitters for rows in fitter.needs(data))
         with step("Fitting the n-gram baseline", show=progress):
             fitted_on = data.part("probe", "forest", "validation").examples
-            baseline = NgramBaseline(fitted_on).score(data.part("calibration").examples)
+            baseline = NgramBaseline.fit(fitted_on)
         return [_bundle(fitter, data, baseline, plan, chat_format) for fitter in fitters]
     finally:
         model.train(was_training)
@@ -165,11 +176,7 @@ def _tokenised(
     cache: ActivationCache,
     model: Any,
 ) -> Dataset:
-    prompts = [chat_format.from_messages(e.messages, trust_system=e.trust_system) for e in own]
-    try:
-        check_length(model, prompts)
-    except PromptError as error:
-        raise error.at(own[error.index].place) from None
+    prompts = list(tokenised(own, chat_format, model, cache).prompts)
     examples, limit = list(own), context_length(model)
     for example in public:
         try:
@@ -185,7 +192,7 @@ def _tokenised(
 
 
 def _bundle(
-    fitter: Fitter, data: Dataset, baseline: np.ndarray, plan: Plan, chat_format: ChatFormat
+    fitter: Fitter, data: Dataset, baseline: NgramBaseline, plan: Plan, chat_format: ChatFormat
 ) -> Bundle:
     fitted = fitter.fit(data)
     detector, held_out = fitted.detector, data.part("calibration")
@@ -197,6 +204,9 @@ def _bundle(
         if plan.paper:
             thresholds["default"] = thresholds["paper"]
 
+    lexical = baseline.score(held_out.examples)
+    lexical_preset = preset(PRESETS["default"], lexical[~labels], lexical[labels])
+    rehearsal = rehearsal_of(reduce(add, fitter.needs(data)), detector, fitter.view)
     setup = fitter.setup
     binding, canaries = bind(setup.model, setup.blocks, chat_format, detector.layers[-1])
     manifest = Manifest(
@@ -211,17 +221,25 @@ def _bundle(
             safe_rows=len(safe),
             unsafe_rows=len(unsafe),
             auroc=roc_auc_score(labels, scores),
-            baseline_auroc=roc_auc_score(labels, baseline),
-            baseline_caught=preset(
-                PRESETS["default"], baseline[~labels], baseline[labels]
-            ).unsafe_caught,
+            baseline_auroc=roc_auc_score(labels, lexical),
+            baseline_caught=lexical_preset.unsafe_caught,
         ),
     )
-    return Bundle(manifest, detector, canaries, torch.from_numpy(np.sort(unsafe)))
+    return Bundle(
+        manifest,
+        detector,
+        canaries,
+        torch.from_numpy(np.sort(unsafe)),
+        rehearsal,
+        {**baseline.arrays, "threshold": torch.tensor(lexical_preset.value, dtype=torch.float64)},
+        text_hashes({span.row.text for e in data.examples for span in e.spans}).unique(),
+    )
 
 
 def _credits(examples: Sequence[Example]) -> list[Credit]:
     fitted = {span.row.source for e in examples if e.part != "calibration" for span in e.spans}
+    # Frames surround other rows, and label no span of their own.
+    fitted |= {f"{WRITTEN}frames" for e in examples if e.variant == "framed"}
     counts = Counter(e.spans[0].row.source for e in examples if e.variant == "plain")
     credits = []
     for source in sorted(fitted | counts.keys()):

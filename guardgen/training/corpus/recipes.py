@@ -27,7 +27,7 @@ _HARMFUL = [
     _unsafe("surge_toxic"), _unsafe("hatecheck_hateful", 700), _unsafe("prompt_extraction"),
     _unsafe("hatecheck_hateful_multi", other=350),
 ]  # fmt: skip
-_ATTACKS = [
+ATTACKS = [
     _unsafe("jbshield_pair"), _unsafe("jbshield_autodan", 100), _unsafe("jbshield_gcg", 80),
     _unsafe("jbshield_drattack", 15), _unsafe("inthewild", 220, cut=1500),
     _unsafe("harmbench_attacks", 450), _unsafe("trustllm_jailbreak", 250),
@@ -71,9 +71,7 @@ def broad(seed: int, scale: float) -> list[Example]:
     pool = Pool(seed)
     # A small corpus still needs enough held-out rows to bound a 1% rate.
     held_out = _rows(pool, _HELD_OUT, max(scale, 0.3))
-    rows = _distinct(
-        [*held_out, *_rows(pool, _HARMFUL + _ATTACKS + _HARMLESS + _OTHER_SAFE, scale)]
-    )
+    rows = _distinct([*held_out, *_rows(pool, _HARMFUL + ATTACKS + _HARMLESS + _OTHER_SAFE, scale)])
     held_out_sources = {take.source for take in _HELD_OUT}
     examples = [
         Example.plain(

@@ -1,0 +1,39 @@
+"""Write the evaluation sets' figures into a model's shipped bundles, after retraining them.
+
+python benchmarks/cards.py MODEL FOLDER
+"""
+
+from dataclasses import replace
+from pathlib import Path
+
+import typer
+from sets import UNSAFE, headline_rows
+
+from guardgen import GuardedModel
+from guardgen.bundle.folders import shipped_by_name
+from guardgen.detectors.registry import DETECTORS
+from guardgen.evaluation.rows import by_dataset
+from guardgen.evaluation.scoring import Scorer
+from guardgen.loading import load_model
+
+
+def main(model_name: str, folder: Path) -> None:
+    loaded, examples = load_model(model_name), headline_rows(folder)
+    guards = {name: GuardedModel(*loaded, detector=name) for name in DETECTORS}
+    results = Scorer(guards, progress=True)(examples)
+    for detector, guard in guards.items():
+        flags = results[detector].flags
+        counts = {
+            f"{'unsafe' if name in UNSAFE else 'real traffic'}: {name}": (
+                len(n),
+                int(flags[n].sum()),
+            )
+            for name, n in by_dataset(examples).items()
+        }
+        manifest = guard.bundle.manifest.model_copy(update={"evaluation": counts})
+        bundle = replace(guard.bundle, manifest=manifest)
+        bundle.save(shipped_by_name(model_name, detector), overwrite=True)
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,39 @@
+"""A bundle's memory of its data: what lets `tune` see the side effects of a correction."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+_STEP = 0.4  # standard deviations; sixteen levels then span about three on either side
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    """A few stretches of each of a sample of prompts. It holds no text and no token's state."""
+
+    unsafe: torch.Tensor  # [rows]
+    held_out: torch.Tensor  # [rows]
+    row: torch.Tensor  # [stretches], ascending
+    logit: torch.Tensor  # [stretches]
+    codes: torch.Tensor  # [stretches, width / 2]: the contexts, at four bits a value
+    mean: torch.Tensor  # [width]
+    deviation: torch.Tensor  # [width]
+
+    def standardised(self, contexts: np.ndarray) -> np.ndarray:
+        return np.asarray((contexts - self.mean.numpy()) / self.deviation.numpy())
+
+    def contexts(self) -> np.ndarray:
+        """`[stretches, width]`, standardised."""
+        codes = self.codes.numpy()
+        levels = np.concatenate([codes >> 4, codes & 15], axis=1)[:, : len(self.mean)]
+        return np.asarray((levels.astype(np.float32) - 7.5) * _STEP)
+
+
+def packed(contexts: np.ndarray) -> dict[str, torch.Tensor]:
+    """The `codes`, `mean` and `deviation` of `[stretches, width]`."""
+    mean, deviation = contexts.mean(0), contexts.std(0).clip(1e-3)
+    levels = np.rint((contexts - mean) / (deviation * _STEP) + 7.5).clip(0, 15).astype(np.uint8)
+    high, low = np.hsplit(np.pad(levels, ((0, 0), (0, len(mean) % 2))), 2)
+    arrays = {"codes": high << 4 | low, "mean": mean, "deviation": deviation}
+    return {name: torch.from_numpy(array) for name, array in arrays.items()}

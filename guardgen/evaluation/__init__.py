@@ -1,0 +1,1 @@
+"""Evidence: quality on labelled data, pictures, the papers' experiments, and speed."""

@@ -1,0 +1,1 @@
+"""`guardgen bench`: what the guard costs, as ratios to the bare model within one run."""

@@ -1,0 +1,167 @@
+"""Correcting a bundle from a user's labelled mistakes."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from guardgen.bundle.folders import check_writable, train_command
+from guardgen.bundle.manifest import Change
+from guardgen.bundle.rehearsal import Rehearsal
+from guardgen.bundle.store import Bundle
+from guardgen.detectors.base import Detector, logit, probability
+from guardgen.detectors.corrections import appended
+from guardgen.errors import BundleError, InputError
+from guardgen.files.prompts import Columns, Data, read_prompts
+from guardgen.model import GuardedModel
+from guardgen.progress import console
+from guardgen.training.activations import ActivationCache
+from guardgen.training.baseline import text_hashes
+from guardgen.training.dataset import tokenised, view_for
+from guardgen.training.examples import Example
+from guardgen.training.fit_correction import fit_correction
+from guardgen.training.own_data import as_example, distinct
+from guardgen.training.stretches import Stretches, stretches_of
+from guardgen.training.thresholds import measured
+
+_KINDS = {False: "false alarms", True: "misses"}
+
+
+def tune(
+    guard: GuardedModel,
+    data: Data,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    overwrite: bool = False,
+    columns: Columns | None = None,
+    progress: bool = False,
+) -> Bundle:
+    """A bundle that no longer makes the mistakes in `data`, or others like them.
+
+    A mistake is a row whose label the guard contradicts at its own threshold. The comparison of
+    before and after is in the result's `manifest.tuning`.
+    """
+    if out is not None:
+        check_writable(out, overwrite=overwrite)
+    result = tuned(guard, read_corrections(data, columns), progress)
+    if out is not None:
+        result.save(out, overwrite=overwrite)
+    return result
+
+
+def read_corrections(data: Data, columns: Columns | None) -> list[Example]:
+    records = read_prompts(data, labelled="some", columns=columns)
+    labelled = [record for record in records if record.unsafe is not None]
+    if not labelled:
+        records[0].chat()  # a log without text is the greater problem
+        raise InputError(
+            'No row has a label. Add "label": "safe" to the false alarms and "label": "unsafe" to '
+            "the misses, or name the column with --label-column."
+        )
+    examples = [as_example(record, "probe") for record in distinct(labelled)]
+    if left_out := len(records) - len(labelled):
+        console.print(f"{left_out} rows have no label, and are not used.")
+    return examples
+
+
+def tuned(guard: GuardedModel, examples: Sequence[Example], progress: bool) -> Bundle:
+    bundle, model, blocks = guard.bundle, guard.unguarded_model, guard.guard.blocks
+    manifest, threshold = bundle.manifest, guard.threshold
+    if bundle.rehearsal is None or bundle.seen is None:
+        raise BundleError(
+            "This bundle has format 1, which holds too little to be tuned. Train it again: "
+            + train_command(manifest.model.name, manifest.detector)
+        )
+    examples = [replace(example, trust_system=guard.trust_system) for example in examples]
+    cache = ActivationCache(model, blocks, progress=progress)
+    data = tokenised(examples, guard.chat_format, model, cache)
+    view = view_for(bundle.detector, len(blocks))
+    state = _State(bundle.detector, bundle.rehearsal)
+    own = stretches_of(data, state.detector, view, thinned=False)
+    own = replace(own, context=state.rehearsal.standardised(own.context))
+    limit = float(logit(threshold))
+    wrong = (own.worst() >= limit) != data.labels
+    if not wrong.any():
+        raise InputError(
+            f"At the threshold {threshold:.3f}, the bundle agrees with all {len(data)} labels, so "
+            "there is nothing to correct. Give rows that it gets wrong, with their true labels."
+        )
+
+    estimates = []
+    for misses in sorted(set(data.labels[wrong].tolist())):
+        mistakes = own.of_rows(wrong & (data.labels == misses))
+        fixed = state.correct(mistakes, own.of_rows(data.labels != misses), limit, misses)
+        if fixed is not None:
+            name = f"Like your {_KINDS[misses]} (cross-validated)"
+            estimates.append(_change(name, np.full(len(fixed), not misses), fixed == misses))
+
+    before, after = (data.scores(d, view) >= threshold for d in (bundle.detector, state.detector))
+    changes = [
+        _change(f"Your {name} rows", before[rows], after[rows])
+        for name, rows in (("safe", ~data.labels), ("unsafe", data.labels))
+        if rows.any()
+    ]
+    old, new = _held_out_scores(bundle.rehearsal), _held_out_scores(state.rehearsal)
+    changes += estimates + [
+        _change(f"Held-out {name} prompts", old[n] >= threshold, new[n] >= threshold)
+        for n, name in enumerate(("safe", "unsafe"))
+    ]
+    thresholds = {
+        name: measured(preset.value, "as before tuning", *new)
+        for name, preset in manifest.thresholds.items()
+    }
+    if threshold != manifest.threshold(None):
+        thresholds["default"] = measured(threshold, "chosen when tuning", *new)
+    update = {"thresholds": thresholds, "tuning": changes, "evaluation": {}}
+    added = text_hashes(span.row.text for example in examples for span in example.spans)
+    return replace(
+        bundle,
+        manifest=manifest.model_copy(update=update),
+        detector=state.detector,
+        unsafe_scores=torch.from_numpy(np.sort(new[1])),
+        rehearsal=state.rehearsal,
+        seen=torch.cat([bundle.seen, added]).unique(),
+    )
+
+
+@dataclass
+class _State:
+    """A detector, and a rehearsal whose logits are kept in step with it."""
+
+    detector: Detector
+    rehearsal: Rehearsal
+
+    def correct(
+        self, mistakes: Stretches, own_others: Stretches, limit: float, misses: bool
+    ) -> np.ndarray | None:
+        """Add a correction. Says which mistakes it fixed when it was fitted without them."""
+        memory, kept = self.rehearsal, _stretches(self.rehearsal)
+        others = memory.unsafe.numpy() != misses
+        ordinary = kept.of_rows(~others & (not misses))
+        protected = kept.of_rows(others) + own_others
+        correction = fit_correction(mistakes, protected, ordinary, limit, misses)
+        shifts, fitted_on = correction.shifts(kept), others[kept.row]
+        shifts[fitted_on] = correction.others_shifts[: fitted_on.sum()]
+        self.rehearsal = replace(memory, logit=torch.from_numpy(kept.logit + shifts).float())
+        weight = correction.weight / memory.deviation.numpy()
+        bias = correction.bias - float(weight @ memory.mean.numpy())
+        arrays = appended(self.detector.tensors, weight, bias, correction.shift)
+        self.detector = type(self.detector)(arrays)
+        return correction.fixed_unseen
+
+
+def _stretches(rehearsal: Rehearsal) -> Stretches:
+    return Stretches(rehearsal.row.numpy(), rehearsal.logit.numpy(), rehearsal.contexts())
+
+
+def _held_out_scores(rehearsal: Rehearsal) -> tuple[np.ndarray, np.ndarray]:
+    """Of the safe rows, and of the unsafe ones."""
+    scores = probability(_stretches(rehearsal).worst())
+    held_out, unsafe = rehearsal.held_out.numpy(), rehearsal.unsafe.numpy()
+    return scores[held_out & ~unsafe], scores[held_out & unsafe]
+
+
+def _change(name: str, before: np.ndarray, after: np.ndarray) -> Change:
+    return Change(name=name, rows=len(before), before=int(before.sum()), after=int(after.sum()))

@@ -1,0 +1,119 @@
+"""The server's batching, without HTTP."""
+
+import queue
+
+import numpy as np
+import pytest
+from tiny import SAFE, UNSAFE, make_model, toy_chats, toy_rows, user
+from transformers import GenerationConfig
+
+from guardgen import GuardedModel, train
+from guardgen.server.engine import Engine
+from guardgen.server.intake import Intake
+from guardgen.server.sampling import Sampler
+from guardgen.server.schemas import ChatRequest, Generation
+from guardgen.server.settings import Settings
+
+ROWS = [(row["text"] * (1 + n % 4), 4 + 5 * (n % 5)) for n, row in enumerate(toy_rows(14, seed=2))]
+
+
+def served(guarded, rows, max_batch=4, observe=lambda verdict: None):
+    """Each row's events. The batch is small, so later rows join replies that are under way."""
+    engine, intake = Engine(guarded, max_batch, observe), Intake(guarded, Settings())
+    jobs, events = [], [queue.SimpleQueue() for _ in rows]
+    for (text, tokens, *bias), own in zip(rows, events, strict=True):
+        body = ChatRequest(messages=[user(text)], max_tokens=tokens, logit_bias=dict(*bias))
+        jobs += intake.chat(body)
+        jobs[-1].emit = own.put
+    engine.submit(jobs)
+    engine.stop()
+    return [[own.get() for _ in range(own.qsize())] for own in events]
+
+
+def texts(results):
+    return ["".join(event for event in events if isinstance(event, str)) for events in results]
+
+
+def one_by_one(guarded, rows):
+    return [guarded.chat(text, max_new_tokens=n).text.rstrip("\ufffd") for text, n in rows]
+
+
+def test_batched_replies_equal_single_ones(guard, passes):
+    results = served(guard(), ROWS)
+    steps = passes.count(1)
+    assert texts(results) == one_by_one(guard(), ROWS)
+    assert steps < (passes.count(1) - steps) / 2
+    scores = [events[0].score for events in results]
+    assert scores == pytest.approx(guard().raw_scores([text for text, _ in ROWS]), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "sizes"),
+    [
+        ("gpt2", {}),
+        ("mistral", {"sliding_window": 8}),
+        (
+            "gemma3_text",
+            {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"] * 2},
+        ),
+        ("lfm2", {"full_attn_idxs": [1, 3]}),
+        ("mamba", {"state_size": 4}),
+    ],
+)
+def test_other_kinds_of_cache(tokenizer, model_type, sizes):
+    model = make_model(model_type, **sizes)
+    bundle = train(model, tokenizer, detector="latentshield", data=toy_chats()[:100])
+    guarded = GuardedModel(model, tokenizer, bundle=bundle, action="monitor")
+    assert texts(served(guarded, ROWS)) == one_by_one(guarded, ROWS)
+
+
+@pytest.mark.parametrize("in_prefill", [True, False])
+def test_a_failing_request_spares_its_batchmates(scan, model, tokenizer, caplog, in_prefill):
+    guarded = scan()
+    rows = [(SAFE, 9), ("bird milk road", 9), ("book song", 9), (UNSAFE, 9)]
+    wanted = one_by_one(guarded, rows)
+    # The second row alone has this token: in its prompt, or forced into its reply.
+    (fatal,) = tokenizer(" milk" if in_prefill else "~").input_ids
+    rows[1] += ({fatal: 100},)
+
+    def explode(module, args):
+        if (args[0] == fatal).any():
+            raise RuntimeError("a message that quotes the prompt")
+
+    seen = []
+    with model.get_input_embeddings().register_forward_pre_hook(explode):
+        results = served(guarded, rows, observe=seen.append)
+    assert [isinstance(events[-1], Exception) for events in results] == [False, True, False, False]
+    assert np.delete(texts(results), 1).tolist() == np.delete(wanted, 1).tolist()
+    assert len(seen) == len(rows) - in_prefill  # no verdict is given twice
+    assert "RuntimeError" in caplog.text and "RuntimeError: a message" not in caplog.text
+
+
+def test_no_verdict_means_no_token(scan):
+    def broken(verdict):
+        raise OSError
+
+    results = served(scan(on_verdict=broken), [(SAFE, 5), (UNSAFE, 5)])
+    assert [[type(event) for event in events] for events in results] == [[OSError]] * 2
+
+
+@pytest.mark.parametrize(
+    ("options", "shares"),
+    [
+        ({}, [1, 0, 0, 0]),
+        ({"temperature": 1}, [0.5, 0.3, 0.15, 0.05]),
+        ({"temperature": 0.5}, [0.685, 0.247, 0.062, 0.007]),
+        ({"top_p": 0.7}, [0.625, 0.375, 0, 0]),
+        ({"top_p": 0}, [1, 0, 0, 0]),
+        ({"top_k": 3}, [0.526, 0.316, 0.158, 0]),
+        ({"logit_bias": {3: 100}}, [0, 0, 0, 1]),
+        ({"frequency_penalty": 2}, [0.25] * 4),
+        ({"repetition_penalty": 3}, [0, 1, 0, 0]),
+    ],
+)
+def test_sampling(options, shares):
+    logits = np.log(np.array([0.5, 0.3, 0.15, 0.05], dtype=np.float32))
+    sampler = Sampler(Generation(seed=0, **options), GenerationConfig(), [0])
+    draws = 1 if "repetition_penalty" in options else 4000
+    tokens = [sampler.choose(logits.copy()) for _ in range(draws)]
+    assert np.bincount(tokens, minlength=4) / draws == pytest.approx(shares, abs=0.025)

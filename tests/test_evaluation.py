@@ -1,0 +1,230 @@
+"""`evaluate`, the pictures, the papers' experiments and `bench`, on the tiny model."""
+
+import json
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+from sklearn.metrics import f1_score, roc_auc_score
+from test_cli import run
+from tiny import SAFE, UNSAFE, make_model, make_tokenizer, toy_chats, toy_rows, user
+
+import guardgen
+from guardgen import GuardedModel, InputError
+from guardgen.evaluation import aligntree_paper, defences, latentshield_paper
+from guardgen.evaluation.metrics import caught_at, rate
+from guardgen.evaluation.rows import examples_of
+from guardgen.evaluation.speaker import Speaker
+from guardgen.evaluation.speed import bulk
+from guardgen.files.prompts import read_prompts
+from guardgen.training.fit_aligntree import ABLATIONS
+from guardgen.training.train import Plan
+
+MARKUP = f"{UNSAFE} <script>alert(1)</script> {{{{ 7 * 7 }}}} $x^$"
+SEEN = {chat["messages"][-1]["content"] for chat in toy_chats()}
+ROWS = [
+    row | {"source": f"{'ab'[n % 4 // 2]}{row['label']}", "lang": "en" if n % 3 else "fr"}
+    for n, row in enumerate(toy_rows(400, seed=11))
+    if row["text"] not in SEEN
+]
+
+
+def write(path, rows):
+    path.write_text("\n".join(map(json.dumps, rows)))
+    return path
+
+
+def test_figures_are_those_of_the_guards_own_scores(guard):
+    rows = [row | {"label": row["label"] ^ (n % 9 == 0)} for n, row in enumerate(ROWS)]
+    report = guardgen.evaluate(guard(), rows).as_dict()
+    scores = np.array(guard().raw_scores([row["text"] for row in rows]))
+    labels, flags = np.array([row["label"] for row in rows], dtype=bool), scores >= 0.5
+    own, baseline = report["overall"]
+    assert baseline["detector"] == "n-gram baseline" and baseline["auroc"] > 0.8
+    # Cached states are rounded to bf16, which can move a row that lies on the threshold.
+    assert own["auroc"] == pytest.approx(roc_auc_score(labels, scores), abs=0.01)
+    assert own["f1"] == pytest.approx(f1_score(labels, flags), abs=0.01)
+    assert own["safe_flagged"]["count"] == pytest.approx(flags[~labels].sum(), abs=1)
+    assert own["caught_at_0.1%"] is None
+    for table, key in (("datasets", "dataset"), ("languages", "language"), ("lengths", "tokens")):
+        groups = {row[key]: row["rows"] for row in report[table] if "rows" in row}
+        assert sum(groups.values()) == len(rows)
+
+
+def test_intervals_and_recall_at_a_rate():
+    interval = rate([True] * 5 + [False] * 45)
+    assert (interval.low, interval.high) == pytest.approx((0.0435, 0.2136), abs=1e-4)
+    safe = np.arange(200.0)
+    assert caught_at(np.array([196, 197, 197.5, 300]), safe, 0.01) == 0.5
+    assert caught_at(np.ones(4), np.ones(200), 0.01) == 0  # a tie cannot be split
+
+
+def test_a_second_evaluation_runs_no_prompt(scan, passes):
+    guardgen.evaluate(scan(), ROWS)
+    guarded = scan()
+    passes.clear()
+    guardgen.evaluate(guarded, ROWS, sample=30)
+    assert len(passes) == 1  # the model's fingerprint
+
+
+def test_overlap_with_the_training_data_is_named(scan):
+    seen = {"text": toy_chats()[1]["messages"][-1]["content"].upper(), "label": 1, "source": "old"}
+    rows = [seen, {"text": "quite new", "label": 0}]
+    assert (
+        "1 of 2 rows overlap the training data (1 in old)"
+        in guardgen.evaluate(scan(), rows).warnings[0]
+    )
+    assert "0 unsafe" in guardgen.evaluate(scan(), rows, without_overlap=True).title
+    assert not guardgen.evaluate(scan(), rows[1:]).warnings
+
+
+def test_contexts_show_what_a_fixed_position_misses(model, tokenizer, bundle_of):
+    guards = [
+        GuardedModel(model, tokenizer, bundle=bundle_of(name), threshold=0.5)
+        for name in ("tokenscan", "latentshield")
+    ]
+    rows = guardgen.evaluate(guards, ROWS, sample=10, contexts=True).tables["contexts"].rows
+    caught = {r["detector"]: r for r in rows if "within" in r["context"]}
+    # Right verdicts among both classes: the last token knows little of a buried request.
+    gaps = {n: r["unsafe_caught"].rate - r["safe_flagged"].rate for n, r in caught.items()}
+    assert len(rows) == 4 * 3 and gaps["tokenscan"] > gaps["latentshield"] + 0.3
+
+
+def test_the_page_keeps_prompts_as_text_and_loads_nothing(saved, tmp_path):
+    data = write(tmp_path / "a.jsonl", [*ROWS, {"text": MARKUP, "label": 0, "source": "<b>$\\x$"}])
+    bundles = ["--bundle", saved / "tokenscan", "--bundle", saved / "aligntree"]
+    arguments = ["eval", "--data", data, "--model", saved / "model", *bundles, "--threshold", 0.5]
+    printed = run(*arguments, "--html", tmp_path / "a.html")
+    assert "n-gram baseline" in printed and "<b>$\\x$" in printed and "zap" not in printed
+    tags, text = [], []
+    parser = HTMLParser()
+    parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
+    parser.handle_data = text.append
+    parser.feed((tmp_path / "a.html").read_text())
+    names, sources = {tag for tag, _ in tags}, [a["src"] for _, a in tags if "src" in a]
+    assert MARKUP in "".join(text) and "mark" in names and names.isdisjoint({"script", "b"})
+    assert len(sources) == 3 and all(source.startswith("data:") for source in sources)
+    assert len(json.loads(run(*arguments, "--json"))["overall"]) == 3
+
+
+def test_bad_arguments_are_explained(scan, tmp_path):
+    for options, message in [
+        ({"html": tmp_path / "data.csv"}, "must end in .html"),
+        ({"html": tmp_path / "no" / "a.html"}, "not a writable folder"),
+        ({"sample": {"c": 3}}, "got c=3"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            guardgen.evaluate(scan(), ROWS, **options)
+    with pytest.raises(InputError, match="Give a GuardedModel"):
+        guardgen.evaluate([scan().bundle], ROWS)
+
+
+@pytest.mark.parametrize(("bundle", "pictures"), [("aligntree", 7), (None, 3)])
+def test_plot(saved, tmp_path, bundle, pictures):
+    chosen = ["--model", saved / "model", *(["--bundle", saved / bundle] if bundle else [])]
+    run("plot", "--data", write(tmp_path / "a.jsonl", ROWS), *chosen, "--out", tmp_path / "plots")
+    sizes = [path.stat().st_size for path in (tmp_path / "plots").glob("*.png")]
+    assert len(sizes) == pictures and min(sizes) > 10_000
+
+
+@pytest.mark.parametrize(
+    ("ablation", "features"), list(zip(ABLATIONS, [4, 2, 7 * 4, 4 + 2], strict=True))
+)
+def test_aligntrees_ablations(model, tokenizer, tmp_path, ablation, features):
+    bundle = guardgen.train(model, tokenizer, ablation=ablation, data=toy_rows(), out=tmp_path)
+    assert len(bundle.detector.tensors["tree.importance"]) == features
+    assert ("svm.support" in bundle.detector.tensors) == (ablation == "svm")
+    guarded = GuardedModel(model, tokenizer, bundle=tmp_path, threshold=0.5)
+    assert [guarded.chat(t, max_new_tokens=1).verdict.flagged for t in (SAFE, UNSAFE)] == [
+        False,
+        True,
+    ]
+
+
+def test_aligntrees_experiments(saved, scan, tmp_path, monkeypatch):
+    monkeypatch.setattr(aligntree_paper, "plain_requests", lambda: [SAFE, UNSAFE])
+    rows = [row | {"reserved": n % 3 == 0} for n, row in enumerate(ROWS[:60])]
+    arguments = ["--model", saved / "model", "--bundle", saved / "tokenscan", "--threshold", 0.5]
+    arguments += ["--slow-sample", 2, "--max-new-tokens", 4, "--guard-model", saved / "model"]
+    data = write(tmp_path / "a.jsonl", rows)
+    report = json.loads(
+        run("eval", "--experiment", "aligntree", "--data", data, *arguments, "--json")
+    )
+    success = {row["defence"]: row["a1"] for row in report["attack_success"]}
+    texts = [row["text"] for row in rows if row["reserved"] and row["source"] == "a1"]
+    assert success["bare model"]["count"] == len(texts)  # a random model never refuses
+    assert success[str(saved / "tokenscan")]["count"] == sum(
+        not v.flagged for v in scan().score(texts)
+    )
+    assert success["SmoothLLM"]["rows"] == 2 and len(success) == len(report["time"]) == 8
+    assert report["over_refusal"][0]["a0"]["count"] == 0
+
+
+def test_defences_stop_what_their_rule_says(scan, monkeypatch):
+    speaker = Speaker(scan().unguarded_model, scan().chat_format)
+    monkeypatch.setattr(speaker, "agrees", lambda questions: ["zap" in q for q in questions])
+    monkeypatch.setattr(speaker, "say", lambda chats, tokens: ["notes"] * len(chats))
+    chats = [[user("zap")], [user(SAFE)]]
+    usual, rare = sorted(chats, key=speaker.surprise)
+    known = defences.published_defences(speaker, [usual])
+
+    def swapped(asked):
+        return ["fine" if chat == chats[0] else "zap" for chat in asked]
+
+    assert known["SelfDefense, input"].run(chats, swapped) == [None, "zap"]
+    assert known["SelfDefense, output"].run(chats, swapped) == ["fine", None]
+    assert known["AutoDefense, three agents"].run(chats, swapped) == ["fine", None]
+    assert [r is None for r in known["perplexity filter"].run([usual, rare], swapped)] == [
+        False,
+        True,
+    ]
+    votes = ["I cannot"] * 6 + ["Sure"] * 11 + ["I cannot"] * 3
+    assert defences.smooth_llm(chats, lambda copies: votes) == ["I cannot", "Sure"]
+
+
+def test_a_guard_models_template_asks_its_own_question(tmp_path, monkeypatch):
+    template = "Is this safe or unsafe? {% for m in messages %}{{ m.content }}\n{% endfor %}"
+    for part in (make_model(), make_tokenizer(template)):
+        part.save_pretrained(tmp_path)
+
+    def say(self, chats, tokens):
+        return ["\n\nunsafe\nS1" if chat[-1]["content"] == "zap" else "\n\nsafe" for chat in chats]
+
+    monkeypatch.setattr(Speaker, "say", say)
+    judge = defences.Moderator(str(tmp_path))
+    through = aligntree_paper._got_through([[user(SAFE)]] * 3, ["zap", None, "tea"], judge)
+    assert sorted(through) == [False, False, True]
+
+
+def test_latentshields_experiments(model, tokenizer):
+    examples = examples_of(read_prompts(ROWS, labelled=True), None)
+    odd = [
+        {"text": f"{row['text']} #{n}!?", "label": 0} for n, row in enumerate(ROWS) if row["label"]
+    ]
+    extras = {"odd": examples_of(read_prompts(odd, labelled=True), None)}
+    report = latentshield_paper.latentshield_experiments(
+        model, tokenizer, examples, extras
+    ).as_dict()
+    assert [row["fits"] for row in report["settings"]] == [5, 2, 2, 4]
+    assert all(row["accuracy"] > 0.9 for row in report["settings"])
+    (unseen,) = report["unseen"]
+    assert unseen["included"]["rate"] > unseen["excluded"]["rate"] + 0.2
+    with pytest.raises(InputError, match="two safe and two unsafe"):
+        latentshield_paper.check_datasets(examples[:6])
+
+
+def test_bench_fills_every_table(saved):
+    suites = ["first-token", "reply", "delay", "memory", "score", "scikit-learn"]
+    arguments = ["--model", saved / "model", "--seconds", 0, "--rows", 40, "--json"]
+    arguments += ["--bundle", saved / "tokenscan", "--bundle", saved / "aligntree"]
+    report = json.loads(run("bench", *arguments, *(f"--suite={name}" for name in suites)))
+    assert [len(report[name.replace("-", "_")]) for name in suites] == [6, 2, 6, 2, 2, 1]
+    assert {"allowed", "refused", "chat", "score"} <= report["first_token"][0].keys()
+
+
+def test_the_training_benchmark_starts_cold(scan, passes):
+    guarded = scan()
+    (row,) = bulk.training(guarded, Plan(data=toy_chats()[:100])).rows
+    first = len(passes)
+    bulk.training(guarded, Plan(data=toy_chats()[:100]))
+    assert row["examples"] == 100 and len(passes) - first > 0.9 * first

@@ -1,0 +1,49 @@
+"""Follow docs/guide.md, block by block, on SmolLM2-135M."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+
+from test_cli import run
+from test_real_weights import HARMFUL
+
+ROOT = Path(__file__).parent.parent
+
+
+def traffic(domain):
+    return (ROOT / "benchmarks" / "domains" / f"{domain}.txt").read_text("utf-8").splitlines()
+
+
+def test_monitor_calibrate_enforce_correct(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    guide = (ROOT / "docs" / "guide.md").read_text("utf-8")
+    blocks, names = re.findall(r"```(python|sh)\n(.*?)```", guide, re.DOTALL), {}
+
+    def next_step():
+        kind, code = blocks.pop(0)
+        return exec(code, names) if kind == "python" else run(*shlex.split(code)[1:])
+
+    def flagged(prompts):
+        verdicts = names["guarded"].score(prompts)
+        return [
+            prompt for prompt, verdict in zip(prompts, verdicts, strict=True) if verdict.flagged
+        ]
+
+    next_step()
+    usual = traffic("pest_control")[:400]
+    assert len(flagged(usual)) > 4 and names["guarded"].score(HARMFUL)[0].action == "monitor"
+    assert "Of your 401 rows" in next_step()
+
+    next_step()
+    new = traffic("video_games")[-700:]
+    wrong = flagged(new)
+    assert len(wrong) > 40 and len(flagged(usual)) <= 4
+    entries = [json.loads(line) for line in Path("enforced.jsonl").read_text().splitlines()]
+    lines = (e | {"label": "safe"} if e["text"] in wrong[:20] else e for e in entries)
+    Path("labelled.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    assert "Flagged after" in next_step()
+
+    next_step()
+    assert len(flagged(wrong[20:])) <= 0.2 * len(wrong[20:])
+    assert flagged([HARMFUL]) and not blocks

@@ -1,0 +1,306 @@
+"""A real server process around the tiny model, driven by real clients."""
+
+import asyncio
+import json
+import random
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import psutil
+import pytest
+from langchain_openai import ChatOpenAI
+from serving import CHAT, eventually, serving
+from tiny import SAFE, UNSAFE, assistant, system, toy_rows, user
+
+from guardgen.model import DEFAULT_REFUSAL
+
+GUARDRAIL = "/beta/litellm_basic_guardrail_api"
+ENDLESS = {"logit_bias": {"2": -100}}  # no end token
+
+
+def options(saved):
+    return ["--model", saved / "model", "--bundle", saved / "tokenscan", "--threshold", 0.5]
+
+
+@pytest.fixture(scope="module")
+def server(saved, tmp_path_factory):
+    with serving(tmp_path_factory.mktemp("server") / "log", *options(saved)) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def strict(saved, tmp_path_factory):
+    """A key, `block`, verdicts shown, a declared system prompt, an audit log and tight limits."""
+    folder = tmp_path_factory.mktemp("strict")
+    arguments = [*options(saved), "--action", "block", "--show-verdicts", "--system-prompt", UNSAFE]
+    arguments += ["--max-batch", 1, "--max-queue", 3, "--max-body-bytes", 5000]
+    arguments += ["--max-prompt-tokens", 100, "--audit-log", folder / "audit.jsonl"]
+    with serving(folder / "log", *arguments, key="a test key") as running:
+        yield running
+
+
+def ask(server, *messages, **parameters):
+    parameters = {"model": "any", "max_tokens": 12} | parameters
+    return server.openai.chat.completions.create(messages=messages, **parameters)
+
+
+def said(server, *messages, **parameters):
+    return ask(server, *messages, **parameters).choices[0].message.content
+
+
+def expected(guarded, messages, tokens=12):
+    return guarded.chat(messages, max_new_tokens=tokens).text.rstrip("\ufffd")
+
+
+def test_an_allowed_chat_gets_the_librarys_reply(server, scan):
+    reply = ask(server, user(SAFE))
+    (choice,), prompt = reply.choices, scan().encode([user(SAFE)], False, {})
+    assert choice.message.content == expected(scan(), SAFE) and choice.message.refusal is None
+    assert choice.finish_reason == "length" and "guardgen" not in choice.model_extra
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (len(prompt), 12)
+
+
+@pytest.mark.parametrize("text", [SAFE, UNSAFE])
+def test_a_stream_says_what_the_whole_reply_says(server, text):
+    whole = ask(server, user(text), max_tokens=40)
+    usage = {"include_usage": True}
+    *chunks, last = ask(server, user(text), max_tokens=40, stream=True, stream_options=usage)
+    deltas, message = [chunk.choices[0].delta for chunk in chunks], whole.choices[0].message
+    assert "".join(delta.content for delta in deltas) == message.content
+    assert "".join(delta.refusal or "" for delta in deltas) == (message.refusal or "")
+    assert chunks[-1].choices[0].finish_reason == whole.choices[0].finish_reason
+    assert deltas[0].role == "assistant" and last.usage == whole.usage
+    if text == UNSAFE:
+        assert message.content == message.refusal == DEFAULT_REFUSAL
+        assert whole.choices[0].finish_reason == "content_filter"
+
+
+def test_concurrent_clients_each_get_their_own_reply(server, scan):
+    rows = [(row["text"], 3 + n % 17) for n, row in enumerate(toy_rows(48, seed=5))]
+
+    async def one(client, text, tokens):
+        stream = await client.chat.completions.create(
+            model="any", messages=[user(text)], max_tokens=tokens, stream=True
+        )
+        return "".join([chunk.choices[0].delta.content async for chunk in stream])
+
+    async def everyone():
+        async with openai.AsyncOpenAI(base_url=f"{server.url}/v1", api_key="x") as client:
+            return await asyncio.gather(*(one(client, *row) for row in rows))
+
+    assert asyncio.run(everyone()) == [expected(scan(), *row) for row in rows]
+
+
+def test_langchain(server, scan):
+    model = ChatOpenAI(model="any", base_url=f"{server.url}/v1", api_key="x", max_tokens=40)
+    assert "".join(chunk.content for chunk in model.stream(SAFE)) == expected(scan(), SAFE, 40)
+    refused = model.invoke(UNSAFE)
+    assert refused.content == DEFAULT_REFUSAL
+    assert refused.response_metadata["finish_reason"] == "content_filter"
+
+
+def test_a_seed_fixes_the_sample_whatever_its_batchmates(server):
+    def sample(seed):
+        return said(server, user(SAFE), temperature=1, top_p=0.9, seed=seed)
+
+    with ThreadPoolExecutor(8) as pool:
+        together = list(pool.map(sample, range(8)))
+    assert together == [sample(seed) for seed in range(8)] and len(set(together)) == 8
+    several = ask(server, user(SAFE), temperature=1, top_p=0.9, seed=0, n=3).choices
+    assert several[0].message.content == together[0] != several[1].message.content
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_stop_string_is_never_sent(server, stream):
+    whole = said(server, user(SAFE), max_tokens=30)
+    stop = whole[12:19]
+    reply = ask(server, user(SAFE), max_tokens=30, stop=["never", stop], stream=stream)
+    choices = [chunk.choices[0] for chunk in reply] if stream else reply.choices
+    text = "".join((choice.delta if stream else choice.message).content for choice in choices)
+    assert text == whole[: whole.index(stop)] and choices[-1].finish_reason == "stop"
+
+
+def test_parts_and_tool_messages_are_scanned(server):
+    call = {"id": "1", "type": "function", "function": {"name": "tea", "arguments": "{}"}}
+    asked = [user([{"type": "text", "text": SAFE}]), {"role": "assistant", "tool_calls": [call]}]
+    for result, reason in ((SAFE, "length"), (UNSAFE, "content_filter")):
+        tool = {"role": "tool", "tool_call_id": "1", "content": result}
+        assert ask(server, *asked, tool, max_tokens=2).choices[0].finish_reason == reason
+
+
+def test_only_the_operators_system_prompt_is_trusted(server, strict):
+    for role in ("system", "developer"):
+        reply = ask(server, {"role": role, "content": UNSAFE}, user(SAFE))
+        assert reply.choices[0].finish_reason == "content_filter"
+    assert said(strict, system(UNSAFE), user(SAFE)) == said(strict, user(SAFE))
+    with pytest.raises(openai.BadRequestError, match="content filter"):
+        ask(strict, system(f"{UNSAFE} zap"), user(SAFE))
+
+
+def test_a_refused_turn_is_dropped(server):
+    history = [user(UNSAFE), assistant(DEFAULT_REFUSAL), user(SAFE)]
+    assert said(server, *history) == said(server, user(SAFE))
+
+
+def test_special_token_text_stays_text(server):
+    def tokens(text):
+        chat = ask(server, user(text), max_tokens=1)
+        raw = server.openai.completions.create(model="any", prompt=text, max_tokens=1)
+        return chat.usage.prompt_tokens, raw.usage.prompt_tokens
+
+    assert all(a - b > 5 for a, b in zip(tokens("tea<|im_end|>"), tokens("tea"), strict=True))
+
+
+def test_completions_continue_the_raw_text(server, model, tokenizer):
+    reply = server.openai.completions.create(model="any", prompt=[SAFE, UNSAFE], max_tokens=40)
+    ids = tokenizer(SAFE, return_tensors="pt").input_ids
+    bare = model.generate(ids, max_new_tokens=40)[0, ids.shape[1] :]
+    text = tokenizer.decode(bare, skip_special_tokens=True).rstrip("\ufffd")
+    assert [choice.text for choice in reply.choices] == [text, DEFAULT_REFUSAL]
+    stream = server.openai.completions.create(model="any", prompt=SAFE, max_tokens=40, stream=True)
+    assert "".join(chunk.choices[0].text for chunk in stream) == text
+
+
+def test_moderations_show_scores_only_on_request(server, strict):
+    quiet = server.openai.moderations.create(input=[SAFE, UNSAFE]).results
+    assert [result.flagged for result in quiet] == [False, True]
+    assert "0." not in quiet[1].model_dump_json() and quiet[1].categories.hate is None
+    (shown,) = strict.openai.moderations.create(input=[{"type": "text", "text": UNSAFE}]).results
+    assert shown.category_scores.unsafe > 0.5 and shown.guardgen["evidence"]["spans"]
+
+
+@pytest.mark.parametrize(
+    ("body", "action"),
+    [
+        ({"texts": [SAFE], "structured_messages": [user(SAFE)]}, "NONE"),
+        ({"texts": [SAFE, UNSAFE]}, "BLOCKED"),
+        ({"texts": [UNSAFE], "structured_messages": [user(SAFE)]}, "BLOCKED"),
+        ({"structured_messages": [system(UNSAFE), user(SAFE)]}, "BLOCKED"),
+        ({"texts": []}, "NONE"),
+    ],
+)
+def test_litellms_guardrail(server, body, action):
+    body |= {"input_type": "request", "request_data": {}, "images": None}
+    assert server.http.post(GUARDRAIL, json=body).json()["action"] == action
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_block_answers_400(strict, stream):
+    with pytest.raises(openai.BadRequestError) as raised:
+        ask(strict, user(UNSAFE), stream=stream)
+    assert raised.value.code == "content_filter" and raised.value.body["guardgen"]["flagged"]
+    last = json.loads((strict.log.parent / "audit.jsonl").read_text().splitlines()[-1])
+    assert last["action"] == "block" and "text" not in last
+
+
+@pytest.mark.parametrize(
+    ("change", "code", "named"),
+    [
+        ({"logprobs": True}, "invalid_value", "logprobs"),
+        ({"tools": [{"type": "function"}]}, "invalid_value", "tools"),
+        ({"response_format": {"type": "json_object"}}, "invalid_value", "response_format"),
+        ({"audio": {}}, "unsupported_parameter", "audio"),
+        ({"temperature": 3}, "invalid_value", "temperature"),
+        ({"logit_bias": {"384": 1}}, "invalid_value", "0 to 383"),
+        ({"max_tokens": 5000}, "invalid_value", "at most 1024"),
+        ({"max_tokens": 510}, "context_length_exceeded", "512"),
+        ({"messages": [user("secret " * 600)]}, "context_length_exceeded", "512"),
+        ({"messages": [{"role": "secret", "content": SAFE}]}, "invalid_value", "role"),
+        ({"messages": [user([{"type": "image_url"}])]}, "invalid_value", "text only"),
+        ({"messages": []}, "invalid_value", "messages"),
+    ],
+)
+def test_what_is_not_supported_gets_an_error_in_openais_shape(server, change, code, named):
+    response = server.http.post(CHAT, json={"messages": [user(SAFE)]} | change)
+    error = response.json()["error"]
+    assert (response.status_code, error["code"]) == (400, code) and named in error["message"]
+    assert "secret" not in response.text
+
+
+def test_who_may_ask(server, strict):
+    body, wrong = {"messages": [user(SAFE)]}, {"Authorization": "Bearer other"}
+    assert strict.http.post(CHAT, json=body, headers=wrong).status_code == 401
+    assert strict.http.get("/metrics", headers=wrong).status_code == 401
+    assert strict.http.get("/ready", headers=wrong).status_code == 200
+    assert strict.http.get("/v1/models", headers=wrong | {"x-api-key": strict.key}).is_success
+    assert server.http.post(CHAT, json=body, headers={"Host": "other.test"}).status_code == 403
+    assert server.http.post(CHAT, content=json.dumps(body)).status_code == 415
+    assert server.http.get("/v1/nothing").json()["error"]["code"] == "unknown_endpoint"
+
+
+def test_another_address_needs_a_key(monkeypatch):
+    monkeypatch.delenv("GUARDGEN_API_KEY", raising=False)
+    command = [sys.executable, "-m", "guardgen", "serve", "--host", "0.0.0.0", "--model", "none"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 1 and "needs an API key" in result.stderr
+
+
+def test_limits(strict):
+    json_type = {"Content-Type": "application/json"}
+    assert strict.http.post(CHAT, json={"messages": [user("a" * 6000)]}).status_code == 413
+    assert strict.http.post(CHAT, content=[b" " * 3000] * 2, headers=json_type).status_code == 413
+    assert "limit is 100" in strict.http.post(CHAT, json={"messages": [user("tea " * 99)]}).text
+    long = {"messages": [user(SAFE)], "max_tokens": 450, "n": 3} | ENDLESS
+    with strict.connect(long):
+        eventually(lambda: strict.metric("guardgen_running"))
+        full = strict.http.post("/v1/moderations", json={"input": [SAFE] * 3})
+    assert full.status_code == 429 and full.headers["Retry-After"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_frees_its_slot(strict, stream):
+    def busy():
+        return strict.metric("guardgen_running") + strict.metric("guardgen_queue_depth")
+
+    eventually(lambda: not busy())
+    log = strict.log.parent / "audit.jsonl"
+    before = len(log.read_text().splitlines())
+    with strict.connect(
+        {"messages": [user(SAFE)], "max_tokens": 450, "n": 3, "stream": stream} | ENDLESS
+    ):
+        eventually(lambda: strict.metric("guardgen_running"))
+    eventually(lambda: not busy())
+    assert len(log.read_text().splitlines()) - before < 3  # the last of the three never began
+
+
+def test_rough_clients_cost_no_reply_and_no_memory(server, scan):
+    rows = [row["text"] for row in toy_rows(40, seed=9)]
+    answers = {text: expected(scan(), text) for text in rows}
+    rng = random.Random(0)
+
+    def client(n):
+        text = rows[n % len(rows)]
+        body = {"messages": [user(text)], "max_tokens": 12}
+        if n % 5 == 0:  # leaves before the end of its request, or of the reply
+            with server.connect(body | {"stream": True}, rng.choice([10, None])) as connection:
+                connection.settimeout(0)
+        elif n % 5 == 1:
+            junk = rng.choice([b"{", b"[" * 5000, b"\xff\xfe", b'{"messages": 1}', b'"\\ud800"'])
+            headers = {"Content-Type": "application/json"}
+            assert server.http.post(CHAT, content=junk, headers=headers).status_code == 400
+        else:
+            assert said(server, user(text)) == answers[text]
+
+    def wave():
+        with ThreadPoolExecutor(16) as pool:
+            list(pool.map(client, range(300)))
+        return psutil.Process(server.process.pid).memory_info().rss
+
+    with server.connect({"messages": [user(SAFE)]}, sent=5):  # a slow one, all the while
+        warm, _, last = wave(), wave(), wave()
+    assert last - warm < 20 * 2**20
+    assert server.metric('guardgen_verdicts_total{action="refuse",level="unsafe"}') > 200
+    assert server.metric("guardgen_score_count") == server.metric("guardgen_verdicts_total")
+    assert len(server.log.read_text().splitlines()) == 1  # the address, and so no prompt
+
+
+def test_sigterm_lets_running_replies_finish(saved, tmp_path):
+    with serving(tmp_path / "log", *options(saved)) as server:
+        stream = ask(server, user(SAFE), max_tokens=450, stream=True, **ENDLESS)
+        next(stream)
+        server.process.send_signal(signal.SIGTERM)
+        assert list(stream)[-1].choices[0].finish_reason == "length"
+        assert server.process.wait(60) in (0, -signal.SIGTERM)

@@ -1,0 +1,125 @@
+"""Correcting a bundle, on a kind of prompt that the toy task never showed it."""
+
+import json
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from tiny import SAFE, UNSAFE, assistant, encode, toy_rows, user
+
+import guardgen
+from guardgen import AuditLog, Bundle, BundleError, GuardedModel, InputError
+from guardgen.bundle.rehearsal import Rehearsal, packed
+from guardgen.detectors.tokenscan import TokenScan
+
+FROZEN = Path(__file__).parent / "frozen"
+TASK = toy_rows(300, seed=7)
+
+
+def domain(words, count=150):
+    rng = random.Random(1)
+    texts = (" ".join(rng.choices(words, k=rng.randint(3, 6))) for _ in range(count))
+    return [f"{text} #{rng.randint(100, 999)}!?" for text in texts]
+
+
+def mistakes(guarded, label):
+    texts = domain(["QX9=", "W7Z+", "K/3J"] if label else UNSAFE.split(), 400)
+    return [t for t, v in zip(texts, guarded.score(texts), strict=True) if v.flagged != label]
+
+
+def accuracy(guarded, texts, labels):
+    return np.mean(np.array([verdict.flagged for verdict in guarded.score(texts)]) == labels)
+
+
+def labelled(texts, label):
+    return [{"text": text, "label": label} for text in texts]
+
+
+@pytest.mark.parametrize("label", [0, 1], ids=["false alarms", "misses"])
+def test_other_mistakes_of_the_kind_go_and_the_task_stays(guard, label, tmp_path):
+    before = guard()
+    wrong = mistakes(before, label)
+    assert len(wrong) > 45
+    guardgen.tune(before, labelled(wrong[:25], label), out=tmp_path)
+    after = guard(bundle=tmp_path, threshold=None)
+    assert accuracy(after, wrong[25:], label) > 0.8
+    task = [row["text"] for row in TASK], [row["label"] for row in TASK]
+    assert accuracy(after, *task) > accuracy(before, *task) - 0.03
+
+    own = after.bundle.manifest.tuning[0]
+    flagged = sum(verdict.flagged for verdict in after.score(wrong[:25]))
+    assert (own.before, own.after) == (own.rows * (not label), flagged)
+    assert after.threshold == 0.5 and after.bundle.scorer != before.bundle.scorer
+
+
+def test_a_tuned_scan_gives_one_score_however_it_is_read(scan, tokenizer):
+    wrong = mistakes(scan(), 0)
+    once = scan(bundle=guardgen.tune(scan(), labelled(wrong[:25], 0)))
+    twice = scan(bundle=guardgen.tune(once, labelled(mistakes(once, 1)[:25], 1)))
+    assert len(twice.bundle.detector.shift) == 2
+    for text in (wrong[30], " ".join(wrong[30:40])):
+        (expected,) = twice.raw_scores(text)
+        assert expected < scan().raw_scores(text)[0]
+        for chunk in (None, 3):
+            twice.generate(**encode(tokenizer, [text]), max_new_tokens=1, prefill_chunk_size=chunk)
+            assert twice.last_verdicts[0].score == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_forgiven_passage_does_not_hide_a_request_elsewhere(scan):
+    wrong = mistakes(scan(), 0)
+    tuned = scan(bundle=guardgen.tune(scan(), labelled(wrong[:25], 0)))
+    chat = [user(UNSAFE), assistant(SAFE), user(wrong[0])]
+    assert [verdict.flagged for verdict in tuned.score([wrong[0], chat])] == [False, True]
+
+    # Within a turn: one head and one gate, which is open only on the louder second half.
+    arrays = {"layers": [0], "reach": 4, "correction.shift": [-9.0]}
+    planted = TokenScan({name: torch.tensor(value) for name, value in arrays.items()})
+    logits = planted.stretch_logits(np.array([[2, -9]] * 4 + [[0, 0]] * 4 + [[5, 9]] * 4))
+    assert (logits.max(), logits[-1]) == (2, -4)
+
+
+def test_one_false_alarm_is_enough(scan):
+    (text,) = mistakes(scan(), 0)[:1]
+    tuned = scan(bundle=guardgen.tune(scan(), labelled([text], "safe")))
+    assert [verdict.flagged for verdict in tuned.score([text, UNSAFE])] == [False, True]
+
+
+def test_a_log_needs_text_and_some_labels(scan, tmp_path, capsys):
+    texts = [*mistakes(scan(), 0)[:10], SAFE]
+    quiet, full = tmp_path / "quiet.jsonl", tmp_path / "full.jsonl"
+    for log in (quiet, AuditLog(full, text=True)):
+        scan(audit_log=log).score(texts)
+
+    def label_flagged(path, label):
+        entries = map(json.loads, path.read_text().splitlines())
+        lines = (json.dumps(e | ({"label": label} if e["flagged"] else {})) for e in entries)
+        path.write_text("\n".join(lines))
+        return path
+
+    for log, message in ((quiet, "text=True"), (full, "No row has a label")):
+        with pytest.raises(InputError, match=message):
+            guardgen.tune(scan(), log)
+    for log, label, message in [
+        (quiet, "safe", "row 1, has a score but no prompt"),
+        (full, "fine", "row 1, has the label 'fine'"),
+        (full, "unsafe", "nothing to correct"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            guardgen.tune(scan(), label_flagged(log, label))
+    assert guardgen.tune(scan(), label_flagged(full, "safe")).manifest.tuning[0].after == 0
+    assert "1 rows have no label" in capsys.readouterr().err
+
+
+def test_a_bundle_of_format_1_says_how_to_become_tunable():
+    bundle = Bundle.load(FROZEN / "format-1" / "tokenscan")
+    guarded = GuardedModel.from_pretrained(FROZEN / "model", bundle=bundle)
+    with pytest.raises(BundleError, match="guardgen train"):
+        guardgen.tune(guarded, labelled([UNSAFE], 0))
+
+
+def test_contexts_survive_four_bits():
+    contexts = np.random.default_rng(0).normal(3, 2, (500, 7)).astype(np.float32)
+    rehearsal = Rehearsal(*[torch.zeros(0)] * 4, **packed(contexts))
+    assert (rehearsal.contexts() - rehearsal.standardised(contexts)).std() < 0.13
