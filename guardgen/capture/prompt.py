@@ -25,7 +25,9 @@ class Prompt:
     turns: Ints  # [tokens]: the message that each token is scanned under, or TRUSTED
     # Known where the prompt was rendered from messages:
     contents: tuple[str, ...] | None = None
-    offsets: Ints | None = None  # [tokens, 2]: characters within the token's own message
+    offsets: NDArray[np.int32] | None = (
+        None  # [tokens, 2]: characters within the token's own message
+    )
 
     @classmethod
     def of_embeddings(cls, length: int) -> "Prompt":

@@ -68,7 +68,7 @@ class ChatFormat:
         contents = tuple(message["content"] for message in messages)
         lengths = np.array([len(contents[n].rstrip()) if n >= 0 else 0 for n in order])
         within = (offsets - (ends - lengths)[nearest, None]).clip(0, lengths[nearest, None])
-        return Prompt(ids, turns, contents, within * in_content[:, None])
+        return Prompt(ids, turns, contents, (within * in_content[:, None]).astype(np.int32))
 
     def from_text(self, text: str) -> Prompt:
         """Text to be continued as it is, without the template. All of it is one scanned turn."""

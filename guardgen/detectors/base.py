@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -119,13 +120,19 @@ class _SlotReading(Reading):
 
     def findings(self) -> list[Finding]:
         states = self._reader.stacked(self.layers)
-        with torch.autocast(states.device.type, enabled=False):
+        with full_precision(states.device):
             scores = self._detector.score(states).tolist()
         return list(map(finding_for_latest_turn, self._prompts, scores))
 
 
 def finding_for_latest_turn(prompt: Prompt, score: float) -> Finding:
     return Finding({max(int(prompt.turns.max()), 0): score})
+
+
+def full_precision(device: torch.device) -> AbstractContextManager[object]:
+    """Undo a caller's autocast."""
+    enabled = torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if enabled else nullcontext()
 
 
 def probability(logits: np.ndarray) -> np.ndarray:

@@ -15,7 +15,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from torch.nn import functional
 
 from guardgen.capture.prompt import TRUSTED, Batch, Ints
-from guardgen.detectors.base import Detector, Finding, Reading, Tensors, probability
+from guardgen.detectors.base import Detector, Finding, Reading, Tensors, full_precision
 from guardgen.detectors.corrections import gates, shifts, unit_scale
 
 _TOKENS_AT_ONCE = 512  # bounds the memory of the float32 copies
@@ -49,7 +49,7 @@ class TokenScan(Detector):
         if tokens > step:
             parts = zip(*(layer.split(step, dim=1) for layer in states), strict=True)
             return torch.cat([self.heads(part) for part in parts], dim=1)
-        with torch.autocast(device.type, enabled=False):
+        with full_precision(device):
             inputs = torch.stack([layer.to(device) for layer in states]).view(
                 len(states), -1, width
             )
@@ -60,12 +60,16 @@ class TokenScan(Detector):
 
     def stretch_logits(self, heads: np.ndarray) -> np.ndarray:
         """`[tokens, heads]` to `[stretches]`. A turn shorter than `reach` is one stretch."""
-        short = len(heads) <= self.reach
-        stretches = heads.T[None] if short else sliding_window_view(heads, self.reach, axis=0)
-        if not (gated := len(self.shift)):
-            return np.asarray(stretches.max(2).mean(1))
-        shift = shifts(stretches[:, -gated:].mean(2), self.shift)
-        return np.asarray(stretches[:, :-gated].max(2).mean(1) + shift)
+        reach, count = min(self.reach, len(heads)), heads.shape[1] - len(self.shift)
+        maxima, span = heads[:, :count], 1
+        while span < reach:  # each step doubles the tokens that a maximum covers
+            step = min(span, reach - span)
+            maxima, span = np.maximum(maxima[:-step], maxima[step:]), span + step
+        logits: np.ndarray = maxima.sum(1) / count
+        if len(self.shift):
+            opened = sliding_window_view(heads[:, count:], reach, axis=0).mean(2)
+            return np.asarray(logits + shifts(opened, self.shift))
+        return logits
 
     def _working(self) -> Tensors:
         stored = self.tensors
@@ -102,6 +106,10 @@ class _Turn:
             stretch = heads[start : start + reach, : heads.shape[1] - len(scan.shift)]
             self.worst = stretch.copy(), tokens[start : start + reach]
 
+    @property
+    def score(self) -> float:
+        return 1 / (1 + math.exp(-min(max(self.logit, -30), 30)))  # NaN stays NaN
+
     def peaks(self) -> list[int]:
         """Where the heads that are above their mean peaked."""
         if self.worst is None:
@@ -135,7 +143,7 @@ class _ScanReading(Reading):
     def findings(self) -> list[Finding]:
         return [
             Finding(
-                {turn: float(probability(np.array(state.logit))) for turn, state in turns.items()},
+                {turn: state.score for turn, state in turns.items()},
                 {turn: state.peaks for turn, state in turns.items()},
             )
             for turns in self._turns
@@ -159,6 +167,6 @@ class _ScanReading(Reading):
         for prompt, columns, row, turns in rows:
             here = (columns >= start) & (columns < start + len(row)) & (prompt.turns != TRUSTED)
             for turn in sorted(set(prompt.turns[here].tolist())):
-                tokens = np.flatnonzero(here & (prompt.turns == turn))
+                tokens = (here & (prompt.turns == turn)).nonzero()[0]
                 state = turns.setdefault(turn, _Turn(row[:0], tokens[:0]))
                 state.fold(row[columns[tokens] - start], tokens, self._scan)

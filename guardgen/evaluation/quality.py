@@ -81,10 +81,11 @@ def evaluated(
     ]
     datasets = table("dataset", [example.decisive.row.source for example in examples])
     datasets.rows.extend(_means(datasets.rows, list(results)))
+    languages = _languages(examples)
     tables = {
         "overall": Table("All rows", overall, _INTERVALS),
         "datasets": datasets,
-        "languages": table("language", _languages(examples)),
+        "languages": table("language", languages, [n for n, _ in Counter(languages).most_common()]),
         "lengths": table("tokens", _lengths(next(iter(results.values()))), list(_LENGTHS)),
     }
     if contexts:

@@ -48,7 +48,7 @@ class View:
 
 @dataclass(frozen=True)
 class Lazy(Sequence[torch.Tensor]):
-    """Tensors that are loaded each time they are looked up. `list()` keeps them."""
+    """Tensors that are loaded each time they are looked up."""
 
     keys: Sequence[Any]
     load: Callable[[Any], torch.Tensor]

@@ -8,6 +8,7 @@ feature then has the same weighted mean in both classes.
 import re
 import unicodedata
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from sklearn.feature_extraction import DictVectorizer
@@ -44,8 +45,12 @@ def style(row: Row, variant: str) -> dict[str, str | bool]:
 
 def balancing_weights(rows: Sequence[tuple[Row, str]]) -> np.ndarray:
     """One weight for each row with its variant; their mean is 1."""
-    styles = DictVectorizer(sparse=False).fit_transform(style(*row) for row in rows)
-    unsafe = np.array([row.unsafe for row, _ in rows])
-    model = LogisticRegression(C=10, solver="newton-cholesky").fit(styles, unsafe)
-    weights = np.abs(unsafe - model.predict_proba(styles)[:, 1]).clip(_FLOOR)
+    kinds: dict[tuple[Any, ...], int] = {}  # rows of one label and style are fitted as one
+    keys = ((row.unsafe, *style(row, variant).items()) for row, variant in rows)
+    kind = np.array([kinds.setdefault(key, len(kinds)) for key in keys])
+    styles = DictVectorizer(sparse=False).fit_transform(dict(key[1:]) for key in kinds)
+    unsafe = np.array([key[0] for key in kinds])
+    model = LogisticRegression(C=10, solver="newton-cholesky")
+    model.fit(styles, unsafe, sample_weight=np.bincount(kind))
+    weights = np.abs(unsafe - model.predict_proba(styles)[:, 1]).clip(_FLOOR)[kind]
     return np.asarray(weights / weights.mean())

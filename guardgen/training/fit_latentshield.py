@@ -86,9 +86,9 @@ class LatentShieldFitter(Fitter):
         """The best of one fit for each (layer, l1, l2)."""
         view = self.view
         weights = None if self.setup.paper else fitting.weights
-        states, held = list(fitting.states(view)), list(validation.states(view))
+        states, held = fitting.states(view), validation.states(view)
 
-        def at(rows: list[torch.Tensor], layer: int) -> np.ndarray:
+        def at(rows: Sequence[torch.Tensor], layer: int) -> np.ndarray:
             index = view.layers.index(layer)
             return torch.stack([row[0, index] for row in rows]).float().numpy()
 

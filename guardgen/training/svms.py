@@ -63,7 +63,7 @@ def fit_svms(
     setup: Setup, view: View, fitting: Dataset, validation: Dataset, linear: bool
 ) -> dict[str, torch.Tensor]:
     """The `svm.` arrays of the best L/2 of 8 x L SVMs."""
-    states, held = list(fitting.states(view)), list(validation.states(view))
+    states, held = fitting.states(view), validation.states(view)
     places: list[tuple[int, int]] = [
         (slot, layer) for slot in range(len(states[0])) for layer in view.layers
     ]
