@@ -15,7 +15,7 @@ from guardgen.evaluation import aligntree_paper, defences, latentshield_paper
 from guardgen.evaluation.metrics import caught_at, rate
 from guardgen.evaluation.rows import examples_of
 from guardgen.evaluation.speaker import Speaker
-from guardgen.evaluation.speed import bulk
+from guardgen.evaluation.speed import bulk, processes
 from guardgen.files.prompts import read_prompts
 from guardgen.training.fit_aligntree import ABLATIONS
 from guardgen.training.train import Plan
@@ -228,3 +228,9 @@ def test_the_training_benchmark_starts_cold(scan, passes):
     first = len(passes)
     bulk.training(guarded, Plan(data=toy_chats()[:100]))
     assert row["examples"] == 100 and len(passes) - first > 0.9 * first
+
+
+def test_bench_times_the_server_as_a_process(saved, monkeypatch):
+    monkeypatch.setattr(processes, "is_serve_available", lambda: False)
+    guarded = GuardedModel.from_pretrained(saved / "model", bundle=saved / "tokenscan")
+    assert [row["clients"] for row in processes.server(guarded, 0).rows] == [16, 1]
