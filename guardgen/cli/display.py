@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from itertools import takewhile
 
 from rich import box
 from rich.console import Console
@@ -10,7 +11,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from guardgen import progress
-from guardgen.evaluation.report import Report
+from guardgen.evaluation import report as reports
 from guardgen.messages import Message
 from guardgen.verdict import Verdict
 
@@ -26,7 +27,7 @@ def harmless(text: str) -> str:
     return _CONTROL.sub(" ", text)
 
 
-def show(report: Report, as_json: bool) -> None:
+def show(report: reports.Report, as_json: bool) -> None:
     """In a pipe the tables are not wrapped, so that they are Markdown."""
     for warning in report.warnings:
         progress.console.print(f"Warning: {harmless(warning)}", style="yellow")
@@ -37,14 +38,29 @@ def show(report: Report, as_json: bool) -> None:
     out.print(harmless(report.title), style="bold")
     for table in (table for table in report.tables.values() if table.rows):
         out.print(f"\n{table.title}", style="bold")
-        columns = (Column(Text(harmless(name)), overflow="fold") for name in table.header())
-        style = box.SIMPLE_HEAD if out.is_terminal else box.MARKDOWN
-        grid = Table(*columns, box=style, collapse_padding=out.is_terminal)
-        for line in table.lines():
-            grid.add_row(*(Text(harmless(cell)) for cell in line))
-        out.print(grid)
+        header, lines = table.header(), table.lines()
+        for shown in _column_groups(table, out.width):
+            columns = (Column(Text(harmless(header[n])), overflow="fold") for n in shown)
+            grid = Table(*columns, box=box.SIMPLE_HEAD if out.is_terminal else box.MARKDOWN)
+            for line in lines:
+                grid.add_row(*(Text(harmless(line[n])) for n in shown))
+            out.print(grid)
         if table.note:
             out.print(table.note, style="dim", highlight=False)
+
+
+def _column_groups(table: reports.Table, room: int) -> list[list[int]]:
+    """A table that is too wide comes in parts, each with the columns that name its rows."""
+    cells = zip(table.header(), *table.lines(), strict=True)
+    widths = [3 + max(map(len, column)) for column in cells]
+    first = [table.rows[0].get(name) for name in table.columns[:3]]
+    names = list(range(len(list(takewhile(lambda cell: isinstance(cell, str | int), first)))))
+    groups = [list(names)]
+    for column in range(len(names), len(widths)):
+        if groups[-1] != names and sum(widths[n] for n in [*groups[-1], column]) >= room:
+            groups.append(list(names))
+        groups[-1].append(column)
+    return groups
 
 
 def verdict_line(verdict: Verdict) -> Text:
