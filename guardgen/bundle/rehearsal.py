@@ -10,7 +10,7 @@ _STEP = 0.4  # standard deviations; sixteen levels then span about three on eith
 
 @dataclass(frozen=True)
 class Rehearsal:
-    """A few stretches of each of a sample of prompts. It holds no text and no token's state."""
+    """A few stretches of each of a sample of prompts. It holds no text, but coarse states."""
 
     unsafe: torch.Tensor  # [rows]
     held_out: torch.Tensor  # [rows]
