@@ -142,12 +142,12 @@ def _by_preamble(model: Any, prompts: Sequence[Prompt]) -> dict[tuple[int, ...],
         worth_it = prompt.preamble >= _MIN_SHARED * len(prompt)
         groups[tuple(prompt.ids[: prompt.preamble].tolist()) if worth_it else ()].append(index)
     shared = {key: group for key, group in groups.items() if key and len(group) > 2}
-    if shared and not has_plain_cache(model):
+    if shared and not _has_plain_cache(model):
         shared = {}
     return shared | {(): [i for key, group in groups.items() if key not in shared for i in group]}
 
 
-def has_plain_cache(model: Any) -> bool:
+def _has_plain_cache(model: Any) -> bool:
     base = base_model(model)
     if not takes(model, "cache") or not base._supports_default_dynamic_cache():
         return False

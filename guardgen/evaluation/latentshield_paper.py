@@ -19,7 +19,12 @@ from guardgen.training.activations import ActivationCache, View
 from guardgen.training.corpus.rows import Pool
 from guardgen.training.dataset import tokenised
 from guardgen.training.examples import Example
-from guardgen.training.fit_latentshield import PAPER_LAMBDA, elastic_net, fitted_side_by_side
+from guardgen.training.fit_latentshield import (
+    PAPER_LAMBDA,
+    elastic_net,
+    fitted_side_by_side,
+    paper_layer,
+)
 
 _FOLDS = 5
 
@@ -53,7 +58,7 @@ def latentshield_experiments(
     progress: bool = False,
 ) -> Report:
     blocks = find_blocks(model)
-    layer = max(0, len(blocks) // 2 - 1)
+    layer = paper_layer(len(blocks))
     data = tokenised(
         [*examples, *(example for rows in extras.values() for example in rows)],
         ChatFormat(tokenizer, default_system=False),

@@ -22,6 +22,7 @@ from guardgen.model import GuardedModel
 from guardgen.training.activations import ActivationCache, View
 from guardgen.training.dataset import tokenised, view_for
 from guardgen.training.examples import Example
+from guardgen.training.fit_latentshield import paper_layer
 from guardgen.training.thresholds import f_beta_curve
 
 _FOLDS = 3
@@ -101,7 +102,7 @@ def _pca_by_layer(path: Path, by_layer: Sequence[torch.Tensor], labels: np.ndarr
 def _pca_by_dataset(
     path: Path, by_layer: Sequence[torch.Tensor], labels: np.ndarray, datasets: dict[str, list[int]]
 ) -> None:
-    layer = max(0, len(by_layer) // 2 - 1)
+    layer = paper_layer(len(by_layer))
     shown = sorted(datasets, key=lambda name: -len(datasets[name]))[:_MAX_PANELS]
     title = f"Layer {layer}: each dataset beside all prompts of the other class"
     if len(shown) < len(datasets):

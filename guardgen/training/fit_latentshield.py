@@ -28,6 +28,11 @@ _RIDGE = 50.0
 _PROBE_ROWS = 5000
 
 
+def paper_layer(depth: int) -> int:
+    """The paper reads the middle of the model."""
+    return max(0, depth // 2 - 1)
+
+
 def elastic_net(l1: float, l2: float, seed: int) -> Pipeline:
     """Minimises the paper's summed log loss + l1 |w|_1 + l2 |w|_2^2, on standardised states."""
     strength = l1 + 2 * l2
@@ -50,7 +55,7 @@ class LatentShieldFitter(Fitter):
     @property
     def view(self) -> View:
         depth = len(self.setup.blocks)
-        return View("last", (max(0, depth // 2 - 1),) if self.setup.paper else tuple(range(depth)))
+        return View("last", (paper_layer(depth),) if self.setup.paper else tuple(range(depth)))
 
     def needs(self, data: Dataset) -> list[Dataset]:
         return [*self._parts(data), data.part("calibration")]
