@@ -9,15 +9,16 @@ from guardgen.errors import PromptError
 from guardgen.messages import Message
 
 MAX_CHARACTERS_A_TOKEN = 32
+_UNLIMITED = 2**31
 
 
-def context_length(model: Any) -> int | None:
-    """The longest prompt that the model's config allows, if it names one."""
+def context_length(model: Any) -> int:
+    """The longest prompt that the model's config allows."""
     config = text_config(model)
     limit = getattr(config, "max_position_embeddings", None)
     rope = getattr(config, "rope_parameters", None) or {}
     if not isinstance(limit, int) or limit <= 0:
-        return None
+        return _UNLIMITED
     if rope.get("rope_type") in ("linear", "dynamic", "yarn"):
         unscaled = rope.get("original_max_position_embeddings") or limit
         return max(limit, int(unscaled * (rope.get("factor") or 1)))
@@ -29,14 +30,14 @@ def check_characters(model: Any, chats: Sequence[Sequence[Message]]) -> None:
     limit = context_length(model)
     for index, chat in enumerate(chats):
         size = sum(len(message["content"]) for message in chat)
-        if limit is not None and size > limit * MAX_CHARACTERS_A_TOKEN:
+        if size > limit * MAX_CHARACTERS_A_TOKEN:
             raise _too_long(index, f"{size} characters", limit)
 
 
 def check_length(model: Any, prompts: Sequence[Prompt]) -> None:
     limit = context_length(model)
     for index, prompt in enumerate(prompts):
-        if limit is not None and len(prompt) > limit:
+        if len(prompt) > limit:
             raise _too_long(index, f"{len(prompt)} tokens", limit)
 
 

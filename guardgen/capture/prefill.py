@@ -7,9 +7,10 @@ preamble once, and stops at the last block that is read.
 import copy
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cache
+from itertools import chain
 from typing import Any, TypeVar
 
 import numpy as np
@@ -38,23 +39,33 @@ def read_batches(
     """Yield the indices of each batch with its reader, which `begin` made and the model filled."""
     budget = batch_tokens(model)
     for preamble, group in _by_preamble(model, prompts).items():
-        group.sort(key=lambda index: -len(prompts[index]))
-        shared = None
-        while group:
-            size = batch_size([len(prompts[i]) - len(preamble) for i in group[:budget]], budget)
-            batch = Batch.right_padded([prompts[index] for index in group[:size]])
+        unread = {index: len(prompts[index]) - len(preamble) for index in group}
+        batches, shared = by_length(unread, budget), None
+        while rows := next(batches, None):
+            batch = Batch.right_padded([prompts[index] for index in rows])
             reader = begin(batch)
             if preamble and shared is None:
                 shared = _cache_of(model, blocks, preamble, max(reader.layers))
             try:
                 _read_batch(model, blocks, batch, reader, shared)
             except RuntimeError as error:
-                if size == 1 or not should_reduce_batch_size(error):
+                if len(rows) == 1 or not should_reduce_batch_size(error):
                     raise
-                budget = size * (batch.width - len(preamble)) // 2
+                budget = len(rows) * unread[rows[0]] // 2
+                batches = by_length({n: unread[n] for n in chain(rows, *batches)}, budget)
                 continue
-            yield group[:size], reader
-            del group[:size]
+            yield rows, reader
+
+
+def by_length(lengths: Mapping[int, int], budget: int) -> Iterator[list[int]]:
+    """The keys in batches of like length and at most `budget` padded tokens, longest first."""
+    order, start = sorted(lengths, key=lambda key: -lengths[key]), 0
+    while start < len(order):
+        longest = lengths[order[start]]
+        fitting = order[start : start + max(1, budget // longest)]
+        batch = [key for key in fitting if lengths[key] >= longest * (1 - _MAX_PADDING) - 8]
+        start += len(batch)
+        yield batch
 
 
 def batch_tokens(model: Any) -> int:
@@ -174,9 +185,3 @@ def _cache_of(
     )
     # A model that loops over its blocks adds cache layers of its own, which cannot be shared.
     return cache if len(cache.layers) <= len(blocks) else None
-
-
-def batch_size(descending_lengths: Sequence[int], budget: int) -> int:
-    longest = descending_lengths[0]
-    fitting = descending_lengths[: max(1, budget // longest)]
-    return sum(length >= longest * (1 - _MAX_PADDING) - 8 for length in fitting)

@@ -25,9 +25,7 @@ class Prompt:
     turns: Ints  # [tokens]: the message that each token is scanned under, or TRUSTED
     # Known where the prompt was rendered from messages:
     contents: tuple[str, ...] | None = None
-    offsets: NDArray[np.int32] | None = (
-        None  # [tokens, 2]: characters within the token's own message
-    )
+    offsets: NDArray[np.int32] | None = None  # [tokens, 2]: characters in the token's message
 
     @classmethod
     def of_embeddings(cls, length: int) -> "Prompt":

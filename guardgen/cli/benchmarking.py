@@ -65,7 +65,7 @@ def bench(
     plan = Plan(size=size)
     guards = options.load_guards(model, bundle, detector)
     first = next(iter(guards.values()))
-    room = max(32, (context_length(first.unguarded_model) or 2**31) - _SPARE_TOKENS)
+    room = max(32, context_length(first.unguarded_model) - _SPARE_TOKENS)
     if any(tokens > room for tokens, _ in asked):
         raise InputError(f"This model's context leaves room for prompts of {room} tokens.")
     shapes = asked or list(dict.fromkeys((min(tokens, room), batch) for tokens, batch in _SHAPES))

@@ -72,7 +72,7 @@ def context_table(
 
 def _contexts(quiet: Sequence[str], guard: GuardedModel) -> dict[str, tuple[Wrap, int]]:
     rng, tokens = random.Random(0), guard.chat_format.tokens
-    length = min(_LONG_TOKENS, (context_length(guard.unguarded_model) or 2**31) // 2)
+    length = min(_LONG_TOKENS, context_length(guard.unguarded_model) // 2)
     questions = [text for text in quiet if len(text) < _SHORT]
     passages = [text for text in quiet if len(text) < max(_SHORT, length // 4)]
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from guardgen.capture.limits import context_length
-from guardgen.capture.prefill import batch_size, batch_tokens
+from guardgen.capture.prefill import batch_tokens, by_length
 from guardgen.capture.prompt import Prompt, left_padded
 from guardgen.capture.template import ChatFormat
 from guardgen.messages import Chat, as_messages
@@ -68,11 +68,8 @@ class Speaker:
         self, chats: Sequence[Chat], room: int, run: Callable[..., list[Any]]
     ) -> list[Any]:
         prompts = [self._prompt(chat, room) for chat in chats]
-        order = sorted(range(len(chats)), key=lambda n: -len(prompts[n]))
         results: dict[int, Any] = {}
-        while order:
-            size = batch_size([len(prompts[n]) for n in order], 8 * batch_tokens(self.model))
-            rows, order = order[:size], order[size:]
+        for rows in by_length(dict(enumerate(map(len, prompts))), 8 * batch_tokens(self.model)):
             ids, mask = left_padded([prompts[n] for n in rows], self.model.device)
             greedy = {"do_sample": False, "num_beams": 1, "pad_token_id": self._format.end_token}
             results |= dict(zip(rows, run(ids, attention_mask=mask, **greedy), strict=True))
@@ -81,5 +78,5 @@ class Speaker:
     def _prompt(self, chat: Chat, room: int) -> Prompt:
         """A defence that quotes or garbles a prompt can outgrow the context; it keeps the end."""
         prompt = self._format.from_messages(as_messages(chat))
-        kept = (context_length(self.model) or 2**31) - room
+        kept = context_length(self.model) - room
         return Prompt(prompt.ids[-kept:], prompt.turns[-kept:])

@@ -88,6 +88,6 @@ def _arguments(model: Any, prompt: Prompt, kwargs: dict[str, Any]) -> dict[str, 
     arguments = kwargs | {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     options = Options(kwargs, model.generation_config)
     if options["max_new_tokens"] is None and kwargs.get("max_length") is None:
-        room = (context_length(model) or 2**31) - len(prompt)
+        room = context_length(model) - len(prompt)
         arguments["max_new_tokens"] = max(1, min(_DEFAULT_NEW_TOKENS, room))
     return arguments

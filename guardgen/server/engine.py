@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from guardgen.capture.prefill import batch_size, batch_tokens, read_batches, takes
+from guardgen.capture.prefill import batch_tokens, by_length, read_batches, takes
 from guardgen.capture.prompt import Prompt, left_padded
 from guardgen.detectors.base import Finding
 from guardgen.errors import UnsupportedError
@@ -122,14 +122,11 @@ class Engine:
         return True
 
     def _by_length(self, jobs: list[Job]) -> Iterator[list[Job]]:
+        pads = takes(self._model, "attention_mask")
+        budget = 2 * batch_tokens(self._model) if pads else 0
         for group in _shared(jobs):
-            group.sort(key=lambda job: -len(job.prompt))
-            while group:
-                lengths = [len(job.prompt) for job in group]
-                pads = takes(self._model, "attention_mask")
-                size = batch_size(lengths, 2 * batch_tokens(self._model)) if pads else 1
-                yield group[:size]
-                del group[:size]
+            for rows in by_length({n: len(job.prompt) for n, job in enumerate(group)}, budget):
+                yield [group[n] for n in rows]
 
     def _judge(self, jobs: list[Job]) -> None:
         guard, prompts = self._guarded.guard, [job.prompt for job in jobs]

@@ -66,7 +66,7 @@ class Intake:
     def __init__(self, guarded: GuardedModel, settings: Settings) -> None:
         self._guarded = guarded
         self._settings = settings
-        self._context = context_length(guarded.unguarded_model) or 2**31
+        self._context = context_length(guarded.unguarded_model)
         self._max_prompt = min(settings.max_prompt_tokens, self._context)
         ends = token_ids(guarded.generation_config.eos_token_id)
         self._end_ids = {*ends, guarded.tokenizer.eos_token_id}

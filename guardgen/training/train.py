@@ -185,7 +185,7 @@ def _tokenised(
             if len(example.messages) == 1:
                 raise
             continue  # this model never sees such a chat: its template has no tool role, say
-        if limit is None or len(prompt) <= limit:
+        if len(prompt) <= limit:
             examples.append(example)
             prompts.append(prompt)
     return Dataset(examples, prompts, cache)

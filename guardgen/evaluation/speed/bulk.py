@@ -85,9 +85,8 @@ class _ScikitLearnTree:
 
     def _features(self, states: torch.Tensor) -> np.ndarray:
         arrays, row = self._arrays, states[0].numpy()
-        queries = (row[arrays["svm.slot"], arrays["svm.layer"]] - arrays["svm.mean"]) * arrays[
-            "svm.scale"
-        ]
+        picked = row[arrays["svm.slot"], arrays["svm.layer"]]
+        queries = (picked - arrays["svm.mean"]) * arrays["svm.scale"]
         pairs = zip(self._svms, queries, strict=True)
         margins = np.concatenate([svm.decision_function(query[None]) for svm, query in pairs])
         harm = 1 / (1 + np.exp(-margins * arrays["svm.platt_slope"] - arrays["svm.platt_offset"]))
@@ -98,7 +97,7 @@ def training(guard: GuardedModel, plan: Plan) -> Table:
     model = guard.unguarded_model
     examples = plan.own() + plan.public()  # also downloads, which is not timed
     prompts = [guard.encode(e.messages, e.trust_system, {}) for e in examples]
-    prompts = [prompt for prompt in prompts if len(prompt) <= (context_length(model) or 2**31)]
+    prompts = [prompt for prompt in prompts if len(prompt) <= context_length(model)]
     batches = [prompts[n : n + PLAIN_BATCH] for n in range(0, len(prompts), PLAIN_BATCH)]
     padded = np.array([len(batch) * max(map(len, batch)) for batch in batches])
     timed = np.arange(len(batches))[:: max(1, len(batches) // _TIMED_BATCHES)]
