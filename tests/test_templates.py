@@ -135,3 +135,15 @@ def test_a_templates_complaint_is_passed_on():
         ChatFormat(make_tokenizer(TEMPLATES["no system role"])).from_messages(
             [user("a"), system("b")]
         )
+
+
+def test_a_template_that_reads_only_parts_does_not_lose_the_text():
+    template = (
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+        "{% for part in m.content if part.type == 'text' %}{{ part.text }}{% endfor %}"
+        "<|im_end|>\n{% endfor %}" + REPLY
+    )
+    chat_format = ChatFormat(make_tokenizer(template))
+    prompt = chat_format.from_messages([system("Be brief"), user("Hello there")])
+    assert scanned(chat_format, prompt) == {1: "Hello there"}
+    assert "Be brief" in chat_format.tokens.text(prompt.ids)

@@ -7,6 +7,7 @@ nonce, so no prompt can forge one.
 import re
 import secrets
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -46,6 +47,10 @@ class Renderer:
         self.bos = (tokenizer.bos_token or "") if adds_bos else ""
         plain = {"chat_template": _PLAIN_TEXT, "opening": self.bos}
         self._options = {} if tokenizer.chat_template else plain
+        # Some templates read only lists of parts, and silently leave out a content that is text.
+        self._in_parts = False
+        with suppress(InputError):
+            self._in_parts = _NONCE not in self._text([{"role": "user", "content": _NONCE}])
 
     def render(
         self, messages: Sequence[Message], *, merge_system: bool = False, **options: Any
@@ -61,6 +66,8 @@ class Renderer:
     def _text(self, messages: Sequence[Message], **options: Any) -> str:
         reply = {"add_generation_prompt": not options.get("continue_final_message")}
         options = reply | self._options | options
+        if self._in_parts:
+            messages = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
         try:
             return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **options))
         except (TemplateError, ValueError, TypeError) as error:
