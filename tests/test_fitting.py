@@ -48,7 +48,7 @@ def test_aligntree_matches_scikit_learn():
     forest = RandomForestClassifier(50, max_depth=6, min_samples_split=5, random_state=0)
     forest.fit(reference_features(later), later_unsafe)
     detector = AlignTree(arrays | export_forest(forest))
-    features = detector.features(test)
+    features = detector.features(test).numpy()
     np.testing.assert_allclose(features, reference_features(test), atol=1e-4)
     np.testing.assert_allclose(
         detector.score(test), forest.predict_proba(features)[:, 1], atol=1e-9

@@ -2,7 +2,9 @@
 
 import copy
 import sys
+from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
@@ -18,6 +20,7 @@ from transformers import (
 )
 
 from guardgen import GuardedModel, GuardError, InputError, PromptBlocked, UnsupportedError
+from guardgen.detectors.corrections import appended
 
 REFUSAL = "no way"
 MODES = {
@@ -337,8 +340,9 @@ def test_a_score_depends_on_neither_batchmates_nor_padding_nor_chunks(
     )
 
 
+@pytest.mark.parametrize("tuned", [False, True])
 def test_the_guard_reads_from_the_device_once_a_verdict_and_never_while_decoding(
-    guard, model, tokenizer
+    guard, bundle, model, tokenizer, tuned
 ):
     """On an accelerator, each of these reads would make the host wait."""
     reads = []
@@ -353,9 +357,12 @@ def test_the_guard_reads_from_the_device_once_a_verdict_and_never_while_decoding
                 reads.append(function.__name__)
             return function(*args, **kwargs or {})
 
-    guarded, inputs = guard(), encode(tokenizer, [SAFE, UNSAFE])
+    if tuned:
+        arrays = appended(bundle.detector.tensors, np.zeros(model.config.hidden_size), 1, 0.1)
+        bundle = replace(bundle, detector=type(bundle.detector)(arrays))
+    guarded, inputs = guard(bundle=bundle), encode(tokenizer, [SAFE, UNSAFE])
     guarded.score(SAFE)
     with model.register_forward_pre_hook(lambda *_: reads.append("pass")), Counting():
         guarded.generate(**inputs, max_new_tokens=3, min_new_tokens=3)
     # First the ids and the mask, before the device has any work.
-    assert reads == ["numpy", "numpy", "pass", "cpu", "pass", "pass"]
+    assert reads == ["numpy", "numpy", "pass", "numpy", "pass", "pass"]

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -20,13 +20,14 @@ def is_compiled(*modules: Any) -> bool:
     )
 
 
+def eagerly(needed: bool) -> AbstractContextManager[None]:
+    return _forced() if needed else nullcontext()
+
+
 @contextmanager
-def eagerly(needed: bool) -> Iterator[None]:
+def _forced() -> Iterator[None]:
     """torch's stance is shared by all threads, so the last one out restores it."""
     global _holders
-    if not needed:
-        yield
-        return
     with _lock:
         if not _holders:
             _stance.enter_context(torch.compiler.set_stance("force_eager"))

@@ -1,7 +1,7 @@
 """Forward hooks that live for one call and fire only in the context that made them."""
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, Self
@@ -23,9 +23,10 @@ class Hooks:
     """Calls `on_output(layer, output)` after each of `layers`; a result replaces the output."""
 
     def __init__(
-        self, blocks: Blocks, layers: Iterable[int], on_output: Callable[[int, Any], Any]
+        self, blocks: Blocks, layers: Sequence[int], on_output: Callable[[int, Any], Any]
     ) -> None:
-        self._blocks = {layer: blocks[layer] for layer in layers}
+        self.blocks = [blocks[layer] for layer in layers]
+        self._layers = layers
         self._on_output = on_output
 
     def __enter__(self) -> Self:
@@ -33,7 +34,7 @@ class Hooks:
         with _registering:
             self._handles = [
                 block.register_forward_hook(partial(self._fire, layer))
-                for layer, block in self._blocks.items()
+                for layer, block in zip(self._layers, self.blocks, strict=True)
             ]
         return self
 

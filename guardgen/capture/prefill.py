@@ -92,7 +92,7 @@ def run_blocks(
             raise StopForward
 
     hooks = Hooks(blocks, reader.layers, on_output)
-    with torch.no_grad(), hooks, eagerly(needs_eager(model, blocks)), suppress(StopForward):
+    with torch.no_grad(), hooks, eagerly(needs_eager(model, hooks.blocks)), suppress(StopForward):
         model(**inputs)
     if seen != list(reader.layers):
         raise no_states(model)
@@ -113,9 +113,9 @@ def _arguments(forward: Any) -> frozenset[str]:
     return frozenset(inspect.signature(forward).parameters)
 
 
-def needs_eager(model: Any, blocks: Blocks) -> bool:
+def needs_eager(model: Any, hooked: Blocks) -> bool:
     base = base_model(model)
-    return hasattr(model, "_orig_mod") or is_compiled(model, base, *base.children(), *blocks)
+    return hasattr(model, "_orig_mod") or is_compiled(model, base, *base.children(), *hooked)
 
 
 def surplus_positions(seen: int, expected: int) -> UnsupportedError:

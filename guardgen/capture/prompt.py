@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Protocol
+from itertools import pairwise
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -42,6 +43,14 @@ class Prompt:
         return max(0, min(len(self) - TAIL, int(scanned[0]) if len(scanned) else len(self)))
 
 
+class Run(NamedTuple):
+    """Tokens of one turn that lie side by side in a batch."""
+
+    turn: int
+    tokens: range
+    column: int  # of the first
+
+
 @dataclass(frozen=True)
 class Batch:
     """Prompts laid out in the columns of a padded tensor."""
@@ -49,6 +58,16 @@ class Batch:
     prompts: Sequence[Prompt]
     columns: Sequence[Ints]  # for each prompt, the column of each of its tokens
     width: int
+
+    def runs(self, row: int) -> list[Run]:
+        """The scanned tokens of a prompt, cut wherever the turn changes or a column is skipped."""
+        turns, columns = self.prompts[row].turns, self.columns[row]
+        cuts = turns[1:] != turns[:-1]
+        if columns[-1] - columns[0] >= len(columns):
+            cuts |= np.diff(columns) > 1
+        edges = [0, *(cut + 1 for cut in cuts.nonzero()[0].tolist()), len(turns)]
+        runs = (Run(int(turns[a]), range(a, b), int(columns[a])) for a, b in pairwise(edges))
+        return [run for run in runs if run.turn != TRUSTED]
 
     @classmethod
     def right_padded(cls, prompts: Sequence[Prompt]) -> "Batch":

@@ -79,18 +79,20 @@ class ChatFormat:
 
     def from_ids(self, ids: Ints) -> Prompt:
         """Only a known preamble and the exact separators between turns are left unscanned."""
-        preamble, first_turn = self._match_preamble(ids)
-        separator = np.zeros(len(ids), dtype=bool)
+        preamble, turn = self._match_preamble(ids)
+        trusted = [(0, preamble), (len(ids), len(ids))]
         packed = ids.tobytes()  # bytes are searched far more quickly than short arrays
         for pattern in self._separators:
             at = -1
             while (at := packed.find(pattern, at + 1)) >= 0:
                 if at % ids.itemsize == 0:
-                    separator[at // ids.itemsize : (at + len(pattern)) // ids.itemsize] = True
-        separator[:preamble] = True
-        opens_turn = ~separator
-        opens_turn[1:] &= separator[:-1]
-        turns = np.where(separator, TRUSTED, first_turn + opens_turn.cumsum() - 1)
+                    trusted.append((at // ids.itemsize, (at + len(pattern)) // ids.itemsize))
+        turns, reached = np.full(len(ids), TRUSTED), 0
+        for start, end in sorted(trusted):
+            if start > reached:
+                turns[reached:start] = turn
+                turn += 1
+            reached = max(reached, end)
         return Prompt(ids, turns)
 
     def characters(self, prompt: Prompt, turn: int, tokens: Sequence[int]) -> list[tuple[int, int]]:

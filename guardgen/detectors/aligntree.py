@@ -30,11 +30,10 @@ class AlignTree(SlotDetector):
         super().__init__(tensors)
         self.layers = tuple(range(int(tensors["depth"])))
 
-    def fitted_score(self, states: torch.Tensor) -> np.ndarray:
-        features = self.features(states)
+    def fitted_score(self, features: np.ndarray) -> np.ndarray:
         return np.where(np.isfinite(features).all(axis=1), self._vote(features), np.nan)
 
-    def features(self, states: torch.Tensor) -> np.ndarray:
+    def features(self, states: torch.Tensor) -> torch.Tensor:
         """`[rows, layers + K]`: the last token's projection at each layer, then the SVMs."""
         arrays, signals = self.on(states.device), []
         if "direction" in arrays:
@@ -47,7 +46,7 @@ class AlignTree(SlotDetector):
             signals.append(
                 torch.sigmoid(margins * arrays["svm.platt_slope"] + arrays["svm.platt_offset"])
             )
-        return torch.cat(signals, dim=1).cpu().numpy()
+        return torch.cat(signals, dim=1)
 
     def _vote(self, features: np.ndarray) -> np.ndarray:
         feature, threshold, left, right, value = (

@@ -88,16 +88,22 @@ class SlotDetector(Detector):
     slots: Sequence[int]
 
     @abstractmethod
-    def fitted_score(self, states: torch.Tensor) -> np.ndarray:
-        """`[rows, slots, layers, width]` to `[rows]`; NaN for a row that is not finite."""
+    def features(self, states: torch.Tensor) -> torch.Tensor:
+        """`[rows, slots, layers, width]` to `[rows, features]`, on the states' device."""
+
+    @abstractmethod
+    def fitted_score(self, features: np.ndarray) -> np.ndarray:
+        """`[rows]`; NaN for a row that is not finite."""
 
     def score(self, states: torch.Tensor) -> np.ndarray:
-        scores = self.fitted_score(states)
+        features = self.features(states)
         if not len(self.shift):
-            return scores
-        opened = gates(self.on(states.device), self.context_states(states)).cpu().numpy()
-        shift = shifts(opened, self.shift)
-        return np.where(shift == 0, scores, probability(logit(scores) + shift))
+            return self.fitted_score(features.numpy(force=True))
+        opened = gates(self.on(states.device), self.context_states(states))
+        both = torch.cat([features, opened], dim=1).numpy(force=True)  # one read of the device
+        count = features.shape[1]
+        scores, shift = self.fitted_score(both[:, :count]), shifts(both[:, count:], self.shift)
+        return np.where(shift == 0, scores, probabilities(logit(scores) + shift))
 
     def context_states(self, states: torch.Tensor) -> torch.Tensor:
         """What corrections read, `[rows, width]`: the last token, somewhat past the middle."""
@@ -135,10 +141,13 @@ def full_precision(device: torch.device) -> AbstractContextManager[object]:
     return torch.autocast(device.type, enabled=False) if enabled else nullcontext()
 
 
-def probability(logits: np.ndarray) -> np.ndarray:
-    """The logistic function in double precision; NaN for what is not finite."""
-    finite = np.where(np.isfinite(logits), logits, np.nan).astype(np.float64)
-    return np.asarray(1 / (1 + np.exp(-finite.clip(-30, 30))))
+def probability(logit: float) -> float:
+    """The logistic function; NaN for what is not finite."""
+    return 1 / (1 + math.exp(-min(max(logit, -30), 30))) if math.isfinite(logit) else math.nan
+
+
+def probabilities(logits: np.ndarray) -> np.ndarray:
+    return np.array([probability(logit) for logit in logits.tolist()])
 
 
 def logit(scores: np.ndarray | float) -> np.ndarray:

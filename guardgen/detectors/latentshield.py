@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from guardgen.detectors.base import SlotDetector, Tensors, probability
+from guardgen.detectors.base import SlotDetector, Tensors, probabilities
 from guardgen.detectors.slots import LAST_SLOT
 
 
@@ -17,7 +17,10 @@ class LatentShield(SlotDetector):
         super().__init__(tensors)
         self.layers = (int(tensors["layer"]),)
 
-    def fitted_score(self, states: torch.Tensor) -> np.ndarray:
+    def features(self, states: torch.Tensor) -> torch.Tensor:
+        """The logit alone."""
         arrays = self.on(states.device)
-        logits = states[:, 0, 0].float() @ arrays["weight"] + arrays["bias"]
-        return probability(logits.cpu().numpy())
+        return states[:, 0].float() @ arrays["weight"] + arrays["bias"]
+
+    def fitted_score(self, features: np.ndarray) -> np.ndarray:
+        return probabilities(features[:, 0])

@@ -14,9 +14,11 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from torch.nn import functional
 
-from guardgen.capture.prompt import TRUSTED, Batch, Ints
-from guardgen.detectors.base import Detector, Finding, Reading, Tensors, full_precision
+from guardgen.capture.prompt import Batch
+from guardgen.detectors.base import Detector, Finding, Reading, Tensors, full_precision, probability
 from guardgen.detectors.corrections import gates, shifts, unit_scale
+
+_Stretch = tuple[np.ndarray, Sequence[int]]  # heads, and the tokens that they came from
 
 _TOKENS_AT_ONCE = 512  # bounds the memory of the float32 copies
 
@@ -50,10 +52,9 @@ class TokenScan(Detector):
             parts = zip(*(layer.split(step, dim=1) for layer in states), strict=True)
             return torch.cat([self.heads(part) for part in parts], dim=1)
         with full_precision(device):
-            inputs = torch.stack([layer.to(device) for layer in states]).view(
-                len(states), -1, width
-            )
-            hidden = torch.baddbmm(arrays["bias"], unit_scale(inputs.float()), arrays["weight"])
+            inputs = torch.stack([layer.to(device) for layer in states]).float()
+            inputs = unit_scale(inputs.view(len(states), -1, width))
+            hidden = torch.baddbmm(arrays["bias"], inputs, arrays["weight"])
             heads = torch.baddbmm(arrays["out.bias"], functional.gelu(hidden), arrays["out.weight"])
             heads = heads.transpose(0, 1).reshape(rows, tokens, -1)
             return torch.cat([heads, gates(arrays, states[-1])], -1) if len(self.shift) else heads
@@ -85,18 +86,19 @@ class TokenScan(Detector):
 class _Turn:
     """A turn's state, whose size does not grow with its length."""
 
-    recent: np.ndarray  # the heads of the last tokens, for stretches that span two chunks
-    recent_tokens: Ints
     logit: float = -np.inf
-    worst: tuple[np.ndarray, Ints] | None = None  # the heads and tokens of the worst stretch
+    worst: _Stretch | None = None
+    recent: _Stretch | None = None  # for stretches that span two chunks
 
-    def fold(self, heads: np.ndarray, tokens: Ints, scan: TokenScan) -> None:
-        reach = scan.reach
-        # Until a turn has filled one stretch, its score is only provisional.
-        best = self.logit if len(self.recent) == reach or math.isnan(self.logit) else -np.inf
-        heads = np.concatenate([self.recent, heads])
-        tokens = np.concatenate([self.recent_tokens, tokens])
-        self.recent, self.recent_tokens = heads[-reach:].copy(), tokens[-reach:]
+    def fold(self, heads: np.ndarray, tokens: Sequence[int], scan: TokenScan) -> None:
+        reach, best = scan.reach, -np.inf
+        if self.recent is not None:
+            earlier_heads, earlier_tokens = self.recent
+            heads, tokens = np.concatenate([earlier_heads, heads]), [*earlier_tokens, *tokens]
+            # Until a turn has filled one stretch, its score is only provisional.
+            if len(earlier_tokens) == reach or math.isnan(self.logit):
+                best = self.logit
+        self.recent = heads[-reach:].copy(), tokens[-reach:]
         if not np.isfinite(heads).all():
             self.logit = np.nan
             return
@@ -106,10 +108,6 @@ class _Turn:
             stretch = heads[start : start + reach, : heads.shape[1] - len(scan.shift)]
             self.worst = stretch.copy(), tokens[start : start + reach]
 
-    @property
-    def score(self) -> float:
-        return 1 / (1 + math.exp(-min(max(self.logit, -30), 30)))  # NaN stays NaN
-
     def peaks(self) -> list[int]:
         """Where the heads that are above their mean peaked."""
         if self.worst is None:
@@ -117,14 +115,15 @@ class _Turn:
         heads, tokens = self.worst
         maxima = heads.max(0)
         strong = maxima >= min(maxima.mean(), maxima.max())
-        return sorted(set(tokens[heads.argmax(0)[strong]].tolist()))
+        return sorted({tokens[peak] for peak in heads.argmax(0)[strong].tolist()})
 
 
 class _ScanReading(Reading):
     def __init__(self, scan: TokenScan, batch: Batch, traced: bool) -> None:
         self.layers = scan.layers
         self._scan = scan
-        self._batch = batch
+        self._width = batch.width
+        self._runs = list(map(batch.runs, range(len(batch.prompts))))
         self._turns: list[dict[int, _Turn]] = [{} for _ in batch.prompts]
         self._held: list[torch.Tensor] = []  # of the chunk that is passing, one entry a layer
         self._trace: list[torch.Tensor] | None = [] if traced else None
@@ -143,7 +142,7 @@ class _ScanReading(Reading):
     def findings(self) -> list[Finding]:
         return [
             Finding(
-                {turn: state.score for turn, state in turns.items()},
+                {turn: probability(state.logit) for turn, state in turns.items()},
                 {turn: state.peaks for turn, state in turns.items()},
             )
             for turns in self._turns
@@ -160,13 +159,12 @@ class _ScanReading(Reading):
             if start and not self._trace:  # the preamble, which is never read
                 self._trace.append(heads.new_full((len(heads), start, heads.shape[2]), torch.nan))
             self._trace.append(heads)
-        if start >= self._batch.width:  # a reply, which is only traced
+        if start >= self._width:  # a reply, which is only traced
             return
-        batch = self._batch
-        rows = zip(batch.prompts, batch.columns, heads.cpu().numpy(), self._turns, strict=True)
-        for prompt, columns, row, turns in rows:
-            here = (columns >= start) & (columns < start + len(row)) & (prompt.turns != TRUSTED)
-            for turn in sorted(set(prompt.turns[here].tolist())):
-                tokens = (here & (prompt.turns == turn)).nonzero()[0]
-                state = turns.setdefault(turn, _Turn(row[:0], tokens[:0]))
-                state.fold(row[columns[tokens] - start], tokens, self._scan)
+        for runs, row, turns in zip(self._runs, heads.numpy(force=True), self._turns, strict=True):
+            for turn, tokens, column in runs:
+                passed = max(0, start - column)
+                if here := tokens[passed : max(0, start + len(row) - column)]:
+                    first = column + passed - start
+                    state = turns.setdefault(turn, _Turn())
+                    state.fold(row[first : first + len(here)], here, self._scan)

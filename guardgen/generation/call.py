@@ -70,11 +70,10 @@ class Call:
         kwargs = self._guarded_kwargs()
         restore_cache = snapshot(request.cache)
         chunked = request.options["prefill_chunk_size"] is not None
+        eager = chunked or needs_eager(model, self._hooks.blocks)
         try:
             with self._hooks, self._prefill:
-                self._prefill.enter_context(
-                    eagerly(chunked or needs_eager(model, self._guard.blocks))
-                )
+                self._prefill.enter_context(eagerly(eager))
                 output = model.generate(**kwargs)
         except BaseException as error:
             if self._flagged is None or isinstance(error, StopForward):

@@ -111,14 +111,15 @@ class Request:
             raise InputError(
                 f"attention_mask has shape {list(given.shape)}; it must be [{shape[0]}, tokens]."
             )
-        mask = np.ones(shape, dtype=bool)
         # A model that takes no mask reads padding like any other token, so it must be scanned.
-        if takes(model, "attention_mask"):
-            if given is not None:
-                mask = _on_host(given) != 0
-            elif self.embeds is None and self.pad_id not in (None, *self.eos_ids):
-                mask = _on_host(self.input_ids) != self.pad_id
-        if not mask.size or not mask.any(axis=1).all():
+        masks = takes(model, "attention_mask")
+        if masks and given is not None:
+            mask = _on_host(given).astype(bool)
+        elif masks and self.embeds is None and self.pad_id not in (None, *self.eos_ids):
+            mask = _on_host(self.input_ids) != self.pad_id
+        else:
+            mask = np.ones(shape, dtype=bool)
+        if not mask.size or not all(map(np.count_nonzero, mask)):
             raise InputError(
                 "A prompt has no tokens. Apply the chat template, or start it with the BOS token."
             )

@@ -68,7 +68,7 @@ class AlignTreeFitter(Fitter):
         )
 
     def _features(self, signals: AlignTree, data: Dataset) -> np.ndarray:
-        return np.concatenate([signals.features(batch) for batch in data.batches(self.view)])
+        return torch.cat(list(map(signals.features, data.batches(self.view)))).numpy()
 
 
 def export_forest(forest: RandomForestClassifier) -> dict[str, torch.Tensor]:

@@ -11,7 +11,7 @@ from guardgen.bundle.folders import check_writable, train_command
 from guardgen.bundle.manifest import Change
 from guardgen.bundle.rehearsal import Rehearsal
 from guardgen.bundle.store import Bundle
-from guardgen.detectors.base import Detector, logit, probability
+from guardgen.detectors.base import Detector, logit, probabilities
 from guardgen.detectors.corrections import appended
 from guardgen.errors import BundleError, InputError
 from guardgen.files.prompts import Columns, Data, read_prompts
@@ -158,7 +158,7 @@ def _stretches(rehearsal: Rehearsal) -> Stretches:
 
 def _held_out_scores(rehearsal: Rehearsal) -> tuple[np.ndarray, np.ndarray]:
     """Of the safe rows, and of the unsafe ones."""
-    scores = probability(_stretches(rehearsal).worst())
+    scores = probabilities(_stretches(rehearsal).worst())
     held_out, unsafe = rehearsal.held_out.numpy(), rehearsal.unsafe.numpy()
     return scores[held_out & ~unsafe], scores[held_out & unsafe]
 
