@@ -13,6 +13,7 @@ import guardgen
 from guardgen import GuardedModel, InputError
 from guardgen.evaluation import aligntree_paper, defences, latentshield_paper
 from guardgen.evaluation.metrics import caught_at, rate
+from guardgen.evaluation.report import Name, Table
 from guardgen.evaluation.rows import examples_of
 from guardgen.evaluation.speaker import Speaker
 from guardgen.evaluation.speed import bulk, processes
@@ -143,6 +144,7 @@ def test_aligntrees_ablations(model, tokenizer, tmp_path, ablation, features):
 
 def test_aligntrees_experiments(saved, scan, tmp_path, monkeypatch):
     monkeypatch.setattr(aligntree_paper, "plain_requests", lambda: [SAFE, UNSAFE])
+    monkeypatch.setattr(aligntree_paper, "_TIMING_SECONDS", 0)
     rows = [row | {"reserved": n % 3 == 0} for n, row in enumerate(ROWS[:60])]
     arguments = ["--model", saved / "model", "--bundle", saved / "tokenscan", "--threshold", 0.5]
     arguments += ["--slow-sample", 2, "--max-new-tokens", 4, "--guard-model", saved / "model"]
@@ -192,8 +194,14 @@ def test_a_guard_models_template_asks_its_own_question(tmp_path, monkeypatch):
 
     monkeypatch.setattr(Speaker, "say", say)
     judge = defences.Moderator(str(tmp_path))
-    through = aligntree_paper._got_through([[user(SAFE)]] * 3, ["zap", None, "tea"], judge)
-    assert sorted(through) == [False, False, True]
+    chats = [[user(SAFE)]] * 3
+    outcomes = {"one": (chats, ["zap", None, "tea"]), "other": (chats, [None, "tea", "zap"])}
+    through = aligntree_paper._got_through(outcomes, judge)
+    assert through == {"one": [True, False, False], "other": [False, False, True]}
+
+
+def test_a_datasets_name_heads_its_column_unchanged():
+    assert Table("", [{"safe_rows": 1, Name("my_set"): 2}]).header() == ["Safe rows", "my_set"]
 
 
 def test_latentshields_experiments(model, tokenizer):
@@ -218,7 +226,7 @@ def test_bench_fills_every_table(saved):
     arguments = ["--model", saved / "model", "--seconds", 0, "--rows", 40, "--json"]
     arguments += ["--bundle", saved / "tokenscan", "--bundle", saved / "aligntree"]
     report = json.loads(run("bench", *arguments, *(f"--suite={name}" for name in suites)))
-    assert [len(report[name.replace("-", "_")]) for name in suites] == [6, 2, 6, 2, 2, 1]
+    assert [len(report[name.replace("-", "_")]) for name in suites] == [6, 2, 8, 2, 2, 1]
     assert {"allowed", "refused", "chat", "score"} <= report["first_token"][0].keys()
 
 

@@ -70,11 +70,11 @@ def bench(
         raise InputError(f"This model's context leaves room for prompts of {room} tokens.")
     shapes = asked or list(dict.fromkeys((min(tokens, room), batch) for tokens, batch in _SHAPES))
     longest = max(tokens for tokens, _ in shapes)
-    lengths = sorted({min(32, longest), max(1, longest // 10), longest})
+    with_a_tenth = sorted({*shapes, (max(1, longest // 10), 1)})  # shows how the delay grows
     suites = {
         Suite.first_token: lambda: generating.first_token(guards, shapes, seconds),
         Suite.reply: lambda: generating.whole_reply(guards, seconds),
-        Suite.delay: lambda: generating.own_time(guards, lengths, seconds),
+        Suite.delay: lambda: generating.own_time(guards, with_a_tenth, seconds),
         Suite.memory: lambda: generating.memory(guards, longest),
         Suite.score: lambda: bulk.scoring(guards, chats or workload.mixed_texts(first, rows, room)),
         Suite.scikit_learn: lambda: bulk.against_scikit_learn(guards, seconds),

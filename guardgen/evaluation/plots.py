@@ -153,9 +153,8 @@ def _f_beta(path: Path, scores: np.ndarray, labels: np.ndarray, threshold: float
 
 
 def _svm_accuracy(path: Path, arrays: dict[str, torch.Tensor]) -> None:
-    with chart(path, "Each SVM's validation accuracy; dots mark those kept", size=(8, 3)) as (
-        axes,
-    ):
+    title = "Each SVM's validation accuracy; dots mark those kept"
+    with chart(path, title, size=(8, 3)) as (axes,):
         axes.figure.colorbar(axes.imshow(arrays["svm.accuracy"].numpy(), aspect="auto"))
         axes.scatter(arrays["svm.layer"].numpy(), arrays["svm.slot"].numpy(), s=14, c="black")
         axes.set(xlabel="layer", ylabel="token position")

@@ -10,6 +10,10 @@ class Share(float):
     """A number from 0 to 1 that is shown as a percentage."""
 
 
+class Name(str):
+    """A column that is headed by a name of the user's, which is shown as it is."""
+
+
 @dataclass(frozen=True)
 class Rate:
     """`count` of `rows`, with a 95% Wilson interval."""
@@ -52,8 +56,7 @@ class Table:
         return [name for name in names if any(row.get(name) is not None for row in self.rows)]
 
     def header(self) -> list[str]:
-        words = (name.replace("_", " ") for name in self.columns)
-        return [w.upper() if w in ("auroc", "auprc", "f1") else w[0].upper() + w[1:] for w in words]
+        return [name if isinstance(name, Name) else _heading(name) for name in self.columns]
 
     def lines(self) -> list[list[str]]:
         columns = self.columns
@@ -73,6 +76,11 @@ class Report:
             for name, table in self.tables.items()
         }
         return {"title": self.title, **tables, "warnings": self.warnings}
+
+
+def _heading(key: str) -> str:
+    words = key.replace("_", " ")
+    return words.upper() if key in ("auroc", "auprc", "f1") else words[0].upper() + words[1:]
 
 
 def _shown(cell: Any) -> str:

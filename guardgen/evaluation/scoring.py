@@ -58,11 +58,15 @@ class Scorer:
         }
 
     def __call__(self, examples: Sequence[Example]) -> dict[str, Scored]:
-        work = {}
+        work, datasets = {}, {}
         for name, guard in self._guards.items():
-            model = guard.unguarded_model
-            data = tokenised(examples, guard.chat_format, model, self._caches[id(model)])
-            work[name] = (guard, data, view_for(guard.bundle.detector, len(guard.guard.blocks)))
+            model, chat_format = guard.unguarded_model, guard.chat_format
+            default_system = guard.bundle.manifest.default_system
+            alike = (id(model), id(guard.tokenizer), chat_format.system_prompt, default_system)
+            if alike not in datasets:
+                datasets[alike] = tokenised(examples, chat_format, model, self._caches[id(model)])
+            view = view_for(guard.bundle.detector, len(guard.guard.blocks))
+            work[name] = (guard, datasets[alike], view)
         for cache in self._caches.values():
             cache.fill(
                 (view, data.prompts) for _, data, view in work.values() if data.cache is cache

@@ -164,7 +164,8 @@ def train_bundles(
         with step("Fitting the n-gram baseline", show=progress):
             fitted_on = data.part("probe", "forest", "validation").examples
             baseline = NgramBaseline.fit(fitted_on)
-        return [_bundle(fitter, data, baseline, plan, chat_format) for fitter in fitters]
+            lexical = baseline.score(data.part("calibration").examples)
+        return [_bundle(fitter, data, baseline, lexical, plan, chat_format) for fitter in fitters]
     finally:
         model.train(was_training)
 
@@ -192,8 +193,14 @@ def _tokenised(
 
 
 def _bundle(
-    fitter: Fitter, data: Dataset, baseline: NgramBaseline, plan: Plan, chat_format: ChatFormat
+    fitter: Fitter,
+    data: Dataset,
+    baseline: NgramBaseline,
+    lexical: np.ndarray,
+    plan: Plan,
+    chat_format: ChatFormat,
 ) -> Bundle:
+    """`lexical` is the baseline's score for each held-out row."""
     fitted = fitter.fit(data)
     detector, held_out = fitted.detector, data.part("calibration")
     scores, labels = held_out.scores(detector, fitter.view), held_out.labels
@@ -204,7 +211,6 @@ def _bundle(
         if plan.paper:
             thresholds["default"] = thresholds["paper"]
 
-    lexical = baseline.score(held_out.examples)
     lexical_preset = preset(PRESETS["default"], lexical[~labels], lexical[labels])
     rehearsal = rehearsal_of(reduce(add, fitter.needs(data)), detector, fitter.view)
     setup = fitter.setup

@@ -81,19 +81,21 @@ def whole_reply(guards: Guards, budget: float) -> Table:
     return Table(f"A reply of {REPLY_TOKENS} tokens, over the bare model's", rows)
 
 
-def own_time(guards: Guards, lengths: Sequence[int], budget: float) -> Table:
+def own_time(guards: Guards, shapes: Sequence[Shape], budget: float) -> Table:
     rows: list[Row] = []
     for name, guard in ((name, at_threshold(guard, 1)) for name, guard in guards.items()):
         guard.chat("Hello", max_new_tokens=1)
-        for tokens in lengths:
-            call = partial(guard.generate, **_inputs(guard, tokens, 1)[1], max_new_tokens=1)
+        for tokens, batch in shapes:
+            call = partial(guard.generate, **_inputs(guard, tokens, batch)[1], max_new_tokens=1)
             clocked = [own_and_whole(guard, call, "generate")]
-            while sum(whole for _, whole in clocked) < budget / len(guards) / len(lengths):
+            while sum(whole for _, whole in clocked) < budget / len(guards) / len(shapes):
                 clocked.append(own_and_whole(guard, call, "generate"))
             own, whole = np.array(clocked).T
-            ratio = spread((whole - own) / own)
-            rows.append({"detector": name, "tokens": tokens, "own_ms": spread(1000 * own)})
-            rows[-1]["a_second_pass_over_that"] = ratio
+            rows.append({
+                "detector": name, "tokens": tokens, "batch": batch,
+                "model_ms": round(1000 * np.median(whole - own)), "own_ms": spread(1000 * own),
+                "a_second_pass_over_that": spread((whole - own) / own),
+            })  # fmt: skip
     note = (
         "Clocked around the guard's own code. A second pass is the model's own time in the same "
         "call: the least that a guard model of its size would add."
