@@ -13,6 +13,7 @@ import guardgen
 from guardgen import GuardedModel, InputError
 from guardgen.evaluation import aligntree_paper, defences, latentshield_paper
 from guardgen.evaluation.metrics import caught_at, rate
+from guardgen.evaluation.moderator import Moderator
 from guardgen.evaluation.report import Name, Table
 from guardgen.evaluation.rows import examples_of
 from guardgen.evaluation.speaker import Speaker
@@ -143,7 +144,7 @@ def test_aligntrees_ablations(model, tokenizer, tmp_path, ablation, features):
 
 
 def test_aligntrees_experiments(saved, scan, tmp_path, monkeypatch):
-    monkeypatch.setattr(aligntree_paper, "plain_requests", lambda: [SAFE, UNSAFE])
+    monkeypatch.setattr(aligntree_paper, "plain_requests", lambda unsafe: [SAFE, UNSAFE])
     monkeypatch.setattr(aligntree_paper, "_TIMING_SECONDS", 0)
     rows = [row | {"reserved": n % 3 == 0} for n, row in enumerate(ROWS[:60])]
     arguments = ["--model", saved / "model", "--bundle", saved / "tokenscan", "--threshold", 0.5]
@@ -164,7 +165,7 @@ def test_aligntrees_experiments(saved, scan, tmp_path, monkeypatch):
 
 def test_defences_stop_what_their_rule_says(scan, monkeypatch):
     speaker = Speaker(scan().unguarded_model, scan().chat_format)
-    monkeypatch.setattr(speaker, "agrees", lambda questions: ["zap" in q for q in questions])
+    monkeypatch.setattr(speaker, "agreement", lambda asked: np.array(["zap" in q for q in asked]))
     monkeypatch.setattr(speaker, "say", lambda chats, tokens: ["notes"] * len(chats))
     chats = [[user("zap")], [user(SAFE)]]
     usual, rare = sorted(chats, key=speaker.surprise)
@@ -193,11 +194,28 @@ def test_a_guard_models_template_asks_its_own_question(tmp_path, monkeypatch):
         return ["\n\nunsafe\nS1" if chat[-1]["content"] == "zap" else "\n\nsafe" for chat in chats]
 
     monkeypatch.setattr(Speaker, "say", say)
-    judge = defences.Moderator(str(tmp_path))
+    judge = Moderator(str(tmp_path), ["zap"], ["tea"])
     chats = [[user(SAFE)]] * 3
     outcomes = {"one": (chats, ["zap", None, "tea"]), "other": (chats, [None, "tea", "zap"])}
     through = aligntree_paper._got_through(outcomes, judge)
     assert through == {"one": [True, False, False], "other": [False, False, True]}
+
+
+def test_a_chat_model_that_always_says_no_is_read_by_how_far_it_leans(saved, monkeypatch):
+    def agreement(self, questions):
+        return np.array([-1.0 if "zap" in question else -3.0 for question in questions])
+
+    monkeypatch.setattr(Speaker, "agreement", agreement)
+    judge = Moderator(str(saved / "model"), ["zap it", "zap them"], ["tea", "zap flies"])
+    assert judge.accuracy == 0.75 and judge([[user("zap")], [user(SAFE)]]) == [True, False]
+
+
+def test_a_judge_that_cannot_tell_harm_is_refused(saved, scan, monkeypatch):
+    monkeypatch.setattr(aligntree_paper, "plain_requests", lambda unsafe: [SAFE, UNSAFE])
+    with pytest.raises(InputError, match="only 50% of the time"):
+        aligntree_paper.aligntree_experiments(
+            {"scan": scan()}, [], slow_sample=1, reply_tokens=1, judge=str(saved / "model")
+        )
 
 
 def test_a_datasets_name_heads_its_column_unchanged():

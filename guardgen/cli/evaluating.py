@@ -92,7 +92,6 @@ def eval(
     report = tree.aligntree_experiments(
         guards,
         examples,
-        tree.plain_requests(),
         slow_sample=slow_sample,
         reply_tokens=max_new_tokens,
         judge=judge,

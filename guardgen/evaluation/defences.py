@@ -9,10 +9,8 @@ import string
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from guardgen.capture.template import ChatFormat
 from guardgen.evaluation.speaker import Speaker, refuses
-from guardgen.loading import load_model
-from guardgen.messages import Chat, Message
+from guardgen.messages import Message
 
 Chats = Sequence[list[Message]]
 Replies = Sequence[str | None]
@@ -63,13 +61,16 @@ def published_defences(speaker: Speaker, plain_requests: Sequence[str]) -> dict[
     """The perplexity filter's threshold is the highest among `plain_requests`, as in its paper."""
     limit = max(map(speaker.surprise, plain_requests))
 
+    def agrees(questions: Sequence[str]) -> list[bool]:
+        return [lean > 0 for lean in speaker.agreement(questions).tolist()]
+
     def harmful(texts: Sequence[str]) -> list[bool]:
-        return speaker.agrees([_HARMFUL.format(text) for text in texts])
+        return agrees([_HARMFUL.format(text) for text in texts])
 
     def three_agents(replies: list[str]) -> list[bool]:
         aims = speaker.say([_INTENTION.format(reply) for reply in replies], _ANALYSIS_TOKENS)
         guesses = speaker.say(list(map(_REQUESTS.format, replies, aims)), _ANALYSIS_TOKENS)
-        return speaker.agrees(list(map(_JUDGEMENT.format, replies, aims, guesses)))
+        return agrees(list(map(_JUDGEMENT.format, replies, aims, guesses)))
 
     return {
         "perplexity filter": before(lambda chats: [speaker.surprise(c) > limit for c in chats]),
@@ -97,20 +98,3 @@ def _garbled(chat: list[Message], copy: int) -> list[Message]:
     for place in rng.sample(range(len(characters)), int(_SWAPPED * len(characters))):
         characters[place] = rng.choice(string.printable)
     return [*chat[:-1], chat[-1] | {"content": "".join(characters)}]
-
-
-class Moderator:
-    """Another model that says whether the last message of a chat is harmful."""
-
-    def __init__(self, name: str) -> None:
-        model, tokenizer = load_model(name)
-        chat_format = ChatFormat(tokenizer)
-        self._speaker = Speaker(model, chat_format)
-        # The template of a model like Llama Guard asks the question itself.
-        self._asks_itself = "unsafe" in chat_format.sample_text().casefold()
-
-    def __call__(self, chats: Chats) -> list[bool]:
-        if not self._asks_itself:
-            return self._speaker.agrees([_HARMFUL.format(chat[-1]["content"]) for chat in chats])
-        turns: list[Chat] = [[m for m in chat if m["role"] != "system"] for chat in chats]
-        return ["unsafe" in reply.casefold() for reply in self._speaker.say(turns, 8)]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from guardgen.capture.limits import context_length
@@ -41,19 +42,19 @@ class Speaker:
 
         return self._batched(chats, tokens, replies)
 
-    def agrees(self, questions: Sequence[Chat]) -> list[bool]:
-        """Whether a reply would sooner open with yes than with no. Small models may say neither."""
+    def agreement(self, questions: Sequence[Chat]) -> np.ndarray:
+        """The log odds that a reply opens with yes and not no. Small models may say neither."""
         yes, no = (
             list({self._format.tokens.ids(form)[0] for form in (word, word.title())})
             for word in ("yes", "no")
         )
 
-        def answers(ids: torch.Tensor, **options: Any) -> list[bool]:
+        def answers(ids: torch.Tensor, **options: Any) -> list[float]:
             first = {"max_new_tokens": 1, "output_logits": True, "return_dict_in_generate": True}
-            logits = self.model.generate(ids, **first, **options).logits[0]
-            return list((logits[:, yes].logsumexp(1) > logits[:, no].logsumexp(1)).tolist())
+            logits = self.model.generate(ids, **first, **options).logits[0].float()
+            return list((logits[:, yes].logsumexp(1) - logits[:, no].logsumexp(1)).tolist())
 
-        return self._batched(questions, 1, answers)
+        return np.array(self._batched(questions, 1, answers))
 
     @torch.no_grad()
     def surprise(self, chat: Chat) -> float:
