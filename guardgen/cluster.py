@@ -8,7 +8,6 @@ from typing import Any
 from guardgen.errors import InputError, PromptError
 from guardgen.extras import require
 from guardgen.files.prompts import Columns, read_prompts
-from guardgen.loading import on_spare_thread
 from guardgen.model import GuardedModel
 from guardgen.server.settings import KEY_VARIABLE, Settings
 
@@ -36,9 +35,7 @@ def build_app(args: dict[str, Any]) -> Any:
     def app() -> Any:
         from guardgen.server.app import create_app
 
-        return create_app(
-            on_spare_thread(lambda: GuardedModel.from_pretrained(model, **options)), **settings
-        )
+        return create_app(GuardedModel.from_pretrained(model, **options), **settings)
 
     deployment = serve.deployment(
         serve.ingress(app)(),
@@ -70,7 +67,8 @@ def score_dataset(
     return dataset.map_batches(
         _Scorer,
         fn_constructor_args=(model, Columns(text_column), options),
-        compute=require("ray.data", "ray").ActorPoolStrategy(size=replicas),
+        # A fixed pool would wait for ever on a cluster that has no room for it and for writing.
+        compute=require("ray.data", "ray").ActorPoolStrategy(min_size=1, max_size=replicas),
         batch_size=_BATCH_ROWS,
         batch_format="pyarrow",
         num_cpus=cpus,

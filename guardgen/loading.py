@@ -1,17 +1,12 @@
 """Loading a model with its tokenizer by name."""
 
 import os
-import threading
-from collections.abc import Callable
-from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from guardgen.errors import InputError
-
-T = TypeVar("T")
 
 _SHARED_OPTIONS = (
     "revision", "token", "cache_dir", "trust_remote_code", "local_files_only", "subfolder",
@@ -32,21 +27,3 @@ def load_model(name_or_path: str | os.PathLike[str], **options: Any) -> tuple[An
             f"Could not load {name_or_path} as a causal language model; give a Hugging Face name "
             f"or a local folder. transformers says: {cause}"
         ) from error
-
-
-def on_spare_thread(load: Callable[[], T]) -> T:
-    """For a model that another thread will run.
-
-    OpenMP keeps a team of workers for each living thread that has used torch. With more workers
-    than cores it puts them to sleep between operations, which slows decoding by a third.
-    """
-    result: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            result.set_result(load())
-        except BaseException as error:
-            result.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()  # a daemon, so that Ctrl-C ends a download
-    return result.result()

@@ -12,6 +12,7 @@ import torch
 from tokenizers.decoders import DecodeStream
 
 from guardgen.capture.tokens import Tokens
+from guardgen.threads import release_workers
 from guardgen.verdict import Verdict
 
 
@@ -36,6 +37,7 @@ class Stream:
     ) -> None:
         self._publish = publish
         self._worker = _Worker(tokens)
+        release_workers()
         run = contextvars.copy_context().run
         threading.Thread(target=run, args=(self._worker.run, produce), name="guardgen").start()
 

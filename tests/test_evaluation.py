@@ -244,7 +244,7 @@ def test_bench_fills_every_table(saved):
     arguments = ["--model", saved / "model", "--seconds", 0, "--rows", 40, "--json"]
     arguments += ["--bundle", saved / "tokenscan", "--bundle", saved / "aligntree"]
     report = json.loads(run("bench", *arguments, *(f"--suite={name}" for name in suites)))
-    assert [len(report[name.replace("-", "_")]) for name in suites] == [6, 2, 8, 2, 2, 1]
+    assert [len(report[name.replace("-", "_")]) for name in suites] == [6, 3, 8, 2, 2, 1]
     assert {"allowed", "refused", "chat", "score"} <= report["first_token"][0].keys()
 
 

@@ -6,11 +6,13 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
+import psutil
 import pytest
 import torch
 from tiny import SAFE, UNSAFE, encode, toy_rows
 
 from guardgen import PromptBlocked
+from guardgen.threads import release_workers
 
 TEXTS = [row["text"] for row in toy_rows(32, seed=5)]
 CALLS = int(os.environ.get("GUARDGEN_SOAK_CALLS", "300"))
@@ -64,3 +66,18 @@ def test_many_calls_leave_nothing_behind(guard, model, tokenizer):
     before, after = leftovers(30), leftovers(CALLS)
     assert after[:2] == (before[0], hooks)
     assert after[2] - before[2] < 100
+
+
+@pytest.mark.skipif(not psutil.LINUX or torch.get_num_threads() == 1, reason="needs GNU OpenMP")
+def test_a_stream_leaves_no_idle_workers_to_slow_it(scan):
+    def threads():
+        return {thread.id for thread in psutil.Process().threads()}
+
+    guarded = scan()
+    release_workers()
+    before = threads()
+    assert torch.ones(10**6).sum() == 10**6
+    workers = threads() - before
+    list(guarded.stream(SAFE, max_new_tokens=1))
+    assert workers and workers.isdisjoint(threads())
+    assert torch.ones(10**6).sum() == 10**6

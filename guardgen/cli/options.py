@@ -68,11 +68,10 @@ def load_guarded(
     detector_name(detector)
     name = model_name(model, bundle)
     quieten_loading()
-    from guardgen.loading import on_spare_thread
     from guardgen.model import GuardedModel
 
     options |= {"bundle": bundle, "detector": detector, "threshold": _number_or_name(threshold)}
-    return on_spare_thread(lambda: GuardedModel.from_pretrained(name, **options))
+    return GuardedModel.from_pretrained(name, **options)
 
 
 def load_guards(

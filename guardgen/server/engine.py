@@ -19,6 +19,7 @@ from guardgen.judging import Ruling
 from guardgen.model import GuardedModel
 from guardgen.server.cohort import Cohort, fail
 from guardgen.server.jobs import Job
+from guardgen.threads import release_workers
 from guardgen.verdict import Verdict
 
 # The prefill only has to give the next token's logits: each request samples for itself.
@@ -47,6 +48,7 @@ class Engine:
         self._changed = threading.Condition()
         self._stopping = False
         self._thread = threading.Thread(target=self._run, name="guardgen engine", daemon=True)
+        release_workers()
         self._thread.start()
 
     @property

@@ -60,24 +60,22 @@ def first_token(guards: Guards, shapes: Sequence[Shape], budget: float) -> Table
 
 def whole_reply(guards: Guards, budget: float) -> Table:
     first = next(iter(guards.values()))
-    inputs = _inputs(first, 32, 1)[1] | dict.fromkeys(
-        ("min_new_tokens", "max_new_tokens"), REPLY_TOKENS
-    )
-    calls: dict[str, Call] = {"": partial(first.unguarded_model.generate, **inputs)}
+    (text,), inputs = _inputs(first, 32, 1)
+    whole: Any = {"min_new_tokens": REPLY_TOKENS, "max_new_tokens": REPLY_TOKENS}
+    inputs |= whole
     allowing = {name: at_threshold(guard, 1) for name, guard in guards.items()}
-    calls |= {name: partial(guard.generate, **inputs) for name, guard in allowing.items()}
+    calls: dict[tuple[str, str], Call] = {
+        ("", "bare"): partial(first.unguarded_model.generate, **inputs)
+    }
+    calls |= {(name, "generate"): partial(g.generate, **inputs) for name, g in allowing.items()}
+    name, streaming = next(iter(allowing.items()))
+    calls[name, "stream"] = lambda: list(streaming.stream(text, do_sample=False, **whole))
     times = interleaved(calls, budget)
-    rows = [
-        {
-            "detector": name,
-            "rounds": len(times[name]),
-            "ratio": spread(times[name] / times[""]),
-            "guard's_share": "{:.2%}".format(
-                truediv(*own_and_whole(guard, calls[name], "generate"))
-            ),
-        }
-        for name, guard in allowing.items()
-    ]
+    base, rows = times.pop(("", "bare")), []
+    for (name, method), seconds in times.items():
+        share = truediv(*own_and_whole(allowing[name], calls[name, method], "generate"))
+        row = {"detector": name, "call": method, "rounds": len(base)}
+        rows.append(row | {"ratio": spread(seconds / base), "guard's_share": f"{share:.2%}"})
     return Table(f"A reply of {REPLY_TOKENS} tokens, over the bare model's", rows)
 
 
