@@ -83,11 +83,14 @@ def test_bulk_scoring_survives_the_loss_of_a_worker(cluster, tmp_path):
         rows = [{"id": n, "prompt": texts[n]} for n in range(part, len(texts), 6)]
         (tmp_path / f"{part}.jsonl").write_text("\n".join(map(json.dumps, rows)))
     dataset = ray.data.read_json(str(tmp_path), lines=True, override_num_blocks=6)
-    rows = {}
-    for row in score_dataset(dataset, SMALL_MODEL, replicas=2).iter_rows():
+    rows, most = {}, 0
+    for row in score_dataset(dataset, SMALL_MODEL, replicas=5).iter_rows():  # more than would fit
         if not rows:
             os.kill(workers("_Scorer")[0].pid, signal.SIGKILL)
         assert rows.setdefault(row["id"], row) is row
+        if row["id"] % 100 == 0:
+            most = max(most, len(workers("_Scorer")))
+    assert most > 1
     assert [rows[n]["flagged"] for n in range(len(texts))] == [
         n % 2 == 1 or n == 6 for n in range(len(texts))
     ]

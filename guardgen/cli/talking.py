@@ -80,7 +80,8 @@ def _answer(guarded: "GuardedModel", messages: list[Message], max_new_tokens: in
         verdict = stream.verdict
         console.print(Text.assemble(("guard  ", "bold"), verdict_line(verdict)), soft_wrap=True)
         if verdict.evidence and verdict.evidence.spans:
-            console.print(Text("       ") + excerpt(messages, verdict), soft_wrap=True)
+            earlier = "earlier: " * (verdict.evidence.turn < len(messages) - 1)
+            console.print(Text(f"       {earlier}") + excerpt(messages, verdict), soft_wrap=True)
         console.print("model  ", style="bold", end="")
         for piece in stream:
             reply += piece
