@@ -36,7 +36,7 @@ def find_blocks(model: Any, layers: str | None = None) -> list[nn.Module]:
     if len(found) != 1:
         raise UnsupportedError(
             f"Expected one list of {count} blocks in {type(model).__name__}, but found "
-            f'{len(found)}. Name it by its dotted path, such as layers="model.layers".'
+            f'{len(found)} such lists. Name it by its dotted path, such as layers="model.layers".'
         )
     skipped_for_text = getattr(config, "cross_attention_layers", None) or ()
     return [block for layer, block in enumerate(found[0]) if layer not in skipped_for_text]

@@ -39,7 +39,7 @@ TrustSystem = Annotated[bool, Option(help="Leave the chats' system messages unsc
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Data = Annotated[list[Path] | None, Option(metavar="FILE...", help="Labelled prompts.")]
 # An option takes one value, so the files after the first of `--data a b` arrive as arguments.
-MoreData = Annotated[list[Path] | None, Argument(hidden=True, metavar="")]
+MoreData = Annotated[list[Path] | None, Argument(hidden=True, metavar="--data FILE")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace a bundle that is in --out.")]
 
 

@@ -1,5 +1,6 @@
 """Giving flagged rows the refusal, and nothing of what the model would have said."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -31,6 +32,9 @@ class Refusal(LogitsProcessor):
         forced = torch.full_like(scores[0], -torch.inf)
         forced[self._tokens[min(step, len(self._tokens) - 1)]].zero_()
         return forced.where(self._rows(scores)[:, None], scores)
+
+    # transformers asks for this at every token, and working it out costs more than the call.
+    __call__.__signature__ = inspect.signature(__call__)  # type: ignore[attr-defined]
 
     def exempting(self, allowed_tokens: Callable[[int, torch.Tensor], list[int]]) -> Any:
         """A caller's grammar could fail on the refusal, and take the batch with it."""
