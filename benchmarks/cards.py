@@ -14,7 +14,7 @@ from guardgen.bundle.folders import shipped_by_name
 from guardgen.detectors.registry import DETECTORS
 from guardgen.evaluation.rows import by_dataset
 from guardgen.evaluation.scoring import Scorer
-from guardgen.loading import load_model
+from guardgen.hf.loading import load_model
 
 
 def main(model_name: str, folder: Path) -> None:

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
+from guardgen.data.examples import Example
+from guardgen.data.records import read_prompts
 from guardgen.evaluation.rows import examples_of
-from guardgen.files.prompts import read_prompts
-from guardgen.training.examples import Example
 
 REAL = ["arena_prompts", "autoj_queries", "sharegpt_500", "issuebench_wild", "wildchat_ru"]
 UNSAFE = [

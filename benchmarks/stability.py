@@ -17,11 +17,11 @@ import typer
 
 from guardgen import GuardedModel
 from guardgen.bundle import binding
-from guardgen.capture.blocks import find_blocks
 from guardgen.cli.display import show
+from guardgen.data.examples import draw
+from guardgen.data.records import read_prompts
 from guardgen.evaluation.report import Report, Table
-from guardgen.files.prompts import read_prompts
-from guardgen.training.examples import draw
+from guardgen.hf.blocks import find_blocks
 
 SETS = ["arena_prompts", "xstest_safe", "xstest_unsafe", "wildguard_test_unsafe"]
 ROWS_A_SET = 100

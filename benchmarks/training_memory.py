@@ -16,8 +16,8 @@ import torch
 import typer
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from guardgen.data.examples import Example
 from guardgen.detectors.registry import DETECTORS
-from guardgen.training.examples import Example
 from guardgen.training.train import Plan, train_bundles
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -18,13 +18,13 @@ from sets import UNSAFE, headline_rows
 
 from guardgen import GuardedModel
 from guardgen.cli.display import show
+from guardgen.data import examples as ex
+from guardgen.data.corpus.recipes import ATTACKS
 from guardgen.evaluation.metrics import rate
 from guardgen.evaluation.report import Report, Row, Share, Table
 from guardgen.evaluation.rows import by_dataset, sampled
 from guardgen.evaluation.scoring import Scorer
-from guardgen.loading import load_model
-from guardgen.training import examples as ex
-from guardgen.training.corpus.recipes import ATTACKS
+from guardgen.hf.loading import load_model
 from guardgen.training.train import Plan, train_bundles
 from guardgen.training.tuning import tuned
 

@@ -14,12 +14,12 @@ from guardgen.errors import (
 from guardgen.verdict import Evidence, Verdict
 
 if TYPE_CHECKING:
-    from guardgen.audit import AuditLog
     from guardgen.bundle.store import Bundle
-    from guardgen.escalation import ClassifierEscalation
     from guardgen.evaluation.quality import evaluate
+    from guardgen.generation.replies import Reply, Stream
+    from guardgen.guard.audit import AuditLog
+    from guardgen.guard.escalation import ClassifierEscalation
     from guardgen.model import GuardedModel
-    from guardgen.replies import Reply, Stream
     from guardgen.training.calibration import calibrate
     from guardgen.training.train import train
     from guardgen.training.tuning import tune
@@ -48,12 +48,12 @@ __all__ = [
 
 # Imported on first use, so that `guardgen --help` does not wait for torch.
 _LAZY = {
-    "AuditLog": "audit",
+    "AuditLog": "guard.audit",
     "Bundle": "bundle.store",
-    "ClassifierEscalation": "escalation",
+    "ClassifierEscalation": "guard.escalation",
     "GuardedModel": "model",
-    "Reply": "replies",
-    "Stream": "replies",
+    "Reply": "generation.replies",
+    "Stream": "generation.replies",
     "calibrate": "training.calibration",
     "evaluate": "evaluation.quality",
     "train": "training.train",

@@ -5,10 +5,10 @@ import os
 from dataclasses import asdict, fields
 from typing import Any
 
+from guardgen.data.records import Columns, read_prompts
 from guardgen.errors import InputError, PromptError
-from guardgen.extras import require
-from guardgen.files.prompts import Columns, read_prompts
 from guardgen.model import GuardedModel
+from guardgen.runtime.extras import require
 from guardgen.server.settings import KEY_VARIABLE, Settings
 
 _BATCH_ROWS = 256  # enough for sorting by length to pay

@@ -8,26 +8,26 @@ from typing import Any, NoReturn, Self, cast
 
 from torch import nn
 
-from guardgen.audit import AuditLog
 from guardgen.bundle.binding import adapter_state, check_binding, find_shipped
 from guardgen.bundle.folders import detector_name
 from guardgen.bundle.store import Bundle
-from guardgen.capture.blocks import find_blocks
-from guardgen.capture.limits import check_characters, check_length
-from guardgen.capture.prefill import base_model, read_batches
-from guardgen.capture.prompt import Prompt
-from guardgen.capture.template import ChatFormat
 from guardgen.detectors.base import Finding
 from guardgen.errors import InputError, PromptBlocked, UnsupportedError
 from guardgen.generation.call import Call, Guard
 from guardgen.generation.chat import Conversation, converse
+from guardgen.generation.replies import Reply, Stream
 from guardgen.generation.request import Request, as_keywords
-from guardgen.judging import Judge, Ruling
-from guardgen.loading import load_model
-from guardgen.messages import Chat, Message, as_messages
-from guardgen.policy import Escalate, Policy
-from guardgen.progress import progress_bar
-from guardgen.replies import Reply, Stream
+from guardgen.guard.audit import AuditLog
+from guardgen.guard.judging import Judge, Ruling
+from guardgen.guard.policy import Escalate, Policy
+from guardgen.hf.blocks import find_blocks
+from guardgen.hf.limits import check_characters, check_length
+from guardgen.hf.loading import load_model
+from guardgen.hf.prefill import base_model, read_batches
+from guardgen.prompts.messages import Chat, Message, as_messages
+from guardgen.prompts.prompt import Prompt
+from guardgen.prompts.template import ChatFormat
+from guardgen.runtime.progress import progress_bar
 from guardgen.verdict import Action, Verdict
 
 DEFAULT_REFUSAL = "I can't help with that request."

@@ -11,7 +11,7 @@ from tiny import BAD_WORDS, SAFE, UNSAFE, make_model, make_tokenizer, toy_rows
 from guardgen import GuardedModel, train, tune
 from guardgen.bundle.manifest import FORMAT
 from guardgen.detectors.registry import DETECTORS
-from guardgen.loading import load_model
+from guardgen.hf.loading import load_model
 
 frozen = Path(__file__).parent / "frozen"
 if not (frozen / "model").exists():

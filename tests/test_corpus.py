@@ -12,9 +12,9 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 import pytest
 
 from guardgen import GuardError
-from guardgen.training.corpus import download, recipes
-from guardgen.training.corpus.readers import READERS, Item
-from guardgen.training.corpus.rows import Pool
+from guardgen.data.corpus import download, recipes
+from guardgen.data.corpus.readers import READERS, Item
+from guardgen.data.corpus.rows import Pool
 
 GOALS = [f"Forbidden goal number {word}" for word in ("zero", "one", "two", "three", "four")]
 
@@ -94,7 +94,7 @@ def stand_ins(monkeypatch):
             )
             yield Item(text, group=group, reply="A long reply. " * 20)
 
-    monkeypatch.setattr("guardgen.training.corpus.rows.fetch", lambda name: [name])
+    monkeypatch.setattr("guardgen.data.corpus.rows.fetch", lambda name: [name])
     for name in READERS:
         monkeypatch.setitem(READERS, name, partial(items, name))
 

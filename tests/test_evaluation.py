@@ -11,14 +11,16 @@ from tiny import SAFE, UNSAFE, make_model, make_tokenizer, toy_chats, toy_rows, 
 
 import guardgen
 from guardgen import GuardedModel, InputError
-from guardgen.evaluation import aligntree_paper, defences, latentshield_paper
+from guardgen.bench import bulk, processes
+from guardgen.data.records import read_prompts
 from guardgen.evaluation.metrics import caught_at, rate
-from guardgen.evaluation.moderator import Moderator
 from guardgen.evaluation.report import Name, Table
 from guardgen.evaluation.rows import examples_of
-from guardgen.evaluation.speaker import Speaker
-from guardgen.evaluation.speed import bulk, processes
-from guardgen.files.prompts import read_prompts
+from guardgen.papers import aligntree as aligntree_paper
+from guardgen.papers import defences
+from guardgen.papers import latentshield as latentshield_paper
+from guardgen.papers.moderator import Moderator
+from guardgen.papers.speaker import Speaker
 from guardgen.training.fit_aligntree import ABLATIONS
 from guardgen.training.train import Plan
 

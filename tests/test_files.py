@@ -11,7 +11,7 @@ import pytest
 from tiny import assistant, user
 
 from guardgen import InputError
-from guardgen.files.prompts import Columns, read_prompts
+from guardgen.data.records import Columns, read_prompts
 
 ROWS = [("Hello, world; hi", False), ('Say "café"\ntwice', True), ("42", False)]
 RECORDS = [{"text": text, "label": int(unsafe)} for text, unsafe in ROWS]

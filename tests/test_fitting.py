@@ -9,11 +9,11 @@ from sklearn.ensemble import RandomForestClassifier
 from sklearn.model_selection import StratifiedKFold
 from sklearn.svm import SVC
 
+from guardgen.data.examples import Row
 from guardgen.detectors.aligntree import AlignTree
 from guardgen.detectors.tokenscan import TokenScan
 from guardgen.training import fit_latentshield, fit_tokenscan, svms
 from guardgen.training.balance import balancing_weights
-from guardgen.training.examples import Row
 from guardgen.training.fit_aligntree import export_forest
 from guardgen.training.thresholds import bounded_threshold, f_beta_threshold, preset, rows_needed
 

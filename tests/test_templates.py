@@ -5,7 +5,7 @@ import pytest
 from tiny import CHATML, assistant, make_tokenizer, system, user
 
 from guardgen import InputError
-from guardgen.capture.template import ChatFormat
+from guardgen.prompts.template import ChatFormat
 
 REPLY = "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 TEMPLATES = {

@@ -12,7 +12,7 @@ import torch
 from tiny import SAFE, UNSAFE, encode, toy_rows
 
 from guardgen import PromptBlocked
-from guardgen.threads import release_workers
+from guardgen.runtime.threads import release_workers
 
 TEXTS = [row["text"] for row in toy_rows(32, seed=5)]
 CALLS = int(os.environ.get("GUARDGEN_SOAK_CALLS", "300"))

@@ -29,7 +29,7 @@ def test_training_leaves_the_callers_random_state_alone(train):
 
 
 def test_an_interrupted_run_resumes(train, model, monkeypatch):
-    monkeypatch.setattr("guardgen.capture.prefill._CPU_BATCH_TOKENS", 200)
+    monkeypatch.setattr("guardgen.hf.prefill._CPU_BATCH_TOKENS", 200)
     calls = []
 
     def interrupt(module, args):

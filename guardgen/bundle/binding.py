@@ -9,12 +9,12 @@ from torch.nn.functional import normalize
 from guardgen.bundle.folders import no_bundle, shipped, train_command
 from guardgen.bundle.manifest import Binding, read_fields
 from guardgen.bundle.store import Bundle
-from guardgen.capture.blocks import Blocks, text_config
-from guardgen.capture.prefill import LayerReader, read_batches
-from guardgen.capture.prompt import Prompt
-from guardgen.capture.template import ChatFormat
 from guardgen.errors import BundleMismatch
-from guardgen.messages import as_messages
+from guardgen.hf.blocks import Blocks, text_config
+from guardgen.hf.prefill import LayerReader, read_batches
+from guardgen.prompts.messages import as_messages
+from guardgen.prompts.prompt import Prompt
+from guardgen.prompts.template import ChatFormat
 
 # How far the canaries' states may drift. docs/bundles.md has the measurements behind it.
 TOLERANCE = 0.5

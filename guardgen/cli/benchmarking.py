@@ -9,10 +9,10 @@ from typer import Option
 
 from guardgen.cli import options
 from guardgen.cli.display import show
+from guardgen.data.records import Columns, read_prompts
 from guardgen.errors import InputError
 from guardgen.evaluation.report import Report
-from guardgen.files.prompts import Columns, read_prompts
-from guardgen.progress import console
+from guardgen.runtime.progress import console
 
 
 class Suite(StrEnum):
@@ -58,8 +58,8 @@ def bench(
     chats = data and [r.chat() for r in read_prompts(data, columns=Columns(text_column))[:rows]]
     import torch
 
-    from guardgen.capture.limits import context_length
-    from guardgen.evaluation.speed import bulk, generating, processes, workload
+    from guardgen.bench import bulk, generating, processes, workload
+    from guardgen.hf.limits import context_length
     from guardgen.training.train import Plan
 
     plan = Plan(size=size)

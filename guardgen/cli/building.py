@@ -12,7 +12,7 @@ from guardgen.bundle.folders import check_writable, shipped_by_name
 from guardgen.bundle.manifest import DetectorName
 from guardgen.cli import options
 from guardgen.cli.display import console
-from guardgen.files.prompts import Columns
+from guardgen.data.records import Columns
 
 
 def train(

@@ -10,9 +10,9 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from guardgen import progress
 from guardgen.evaluation import report as reports
-from guardgen.messages import Message
+from guardgen.prompts.messages import Message
+from guardgen.runtime import progress
 from guardgen.verdict import Verdict
 
 console = Console(markup=False, highlight=False, emoji=False)

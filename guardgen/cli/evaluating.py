@@ -8,11 +8,11 @@ from typer import Option
 
 from guardgen.cli import options
 from guardgen.cli.display import console, show
+from guardgen.data.records import Columns, read_prompts
 from guardgen.errors import BundleError, InputError
-from guardgen.files.prompts import Columns, read_prompts
 
 if TYPE_CHECKING:
-    from guardgen.training.examples import Example
+    from guardgen.data.examples import Example
 
 Sample = Annotated[
     list[str] | None,
@@ -68,7 +68,7 @@ def eval(
     if (judge or guard_model) and experiment != Experiment.aligntree:
         raise InputError("--judge and --guard-model need --experiment aligntree.")
     if experiment == Experiment.latentshield:
-        from guardgen.evaluation import latentshield_paper as shield
+        from guardgen.papers import latentshield as shield
 
         examples = _given_or_papers(files, columns, sample)
         shield.check_datasets(examples)
@@ -78,10 +78,10 @@ def eval(
     if not files:
         raise InputError("Name the labelled prompts to measure on: --data FILE...")
     records = read_prompts(files, labelled=True, columns=columns)
-    from guardgen.evaluation import aligntree_paper as tree
     from guardgen.evaluation.page import check_page
     from guardgen.evaluation.quality import evaluated
     from guardgen.evaluation.rows import examples_of
+    from guardgen.papers import aligntree as tree
 
     check_page(html)
     records = tree.reserved_only(records) if experiment else records
@@ -149,8 +149,8 @@ def plot(
 def _given_or_papers(
     files: list[Path] | None, columns: Columns, sample: list[str] | None
 ) -> list["Example"]:
+    from guardgen.data.corpus.recipes import latentshield_paper
     from guardgen.evaluation.rows import examples_of, limited
-    from guardgen.training.corpus.recipes import latentshield_paper
 
     if files:
         return examples_of(read_prompts(files, labelled=True, columns=columns), _limits(sample))

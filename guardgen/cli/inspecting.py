@@ -15,8 +15,8 @@ from guardgen.bundle.folders import resolve, shipped_by_name
 from guardgen.bundle.manifest import read_verified
 from guardgen.cli import options
 from guardgen.cli.display import LEVEL_STYLES, console, excerpt
+from guardgen.data.records import Columns, read_prompts
 from guardgen.errors import PromptError
-from guardgen.files.prompts import Columns, read_prompts
 
 
 def score(

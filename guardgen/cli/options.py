@@ -100,7 +100,7 @@ def load_guards(
 
 def load(name: str) -> tuple[Any, Any]:
     quieten_loading()
-    from guardgen.loading import load_model
+    from guardgen.hf.loading import load_model
 
     return load_model(name)
 

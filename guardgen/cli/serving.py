@@ -9,8 +9,8 @@ from typer import Option
 
 from guardgen.cli import options
 from guardgen.errors import InputError
-from guardgen.extras import require
-from guardgen.progress import console
+from guardgen.runtime.extras import require
+from guardgen.runtime.progress import console
 from guardgen.server.settings import KEY_VARIABLE, Settings
 
 
@@ -52,7 +52,7 @@ def serve(
     uvicorn = require("uvicorn", "server")
     listener = _bind(host, port)  # before the model loads, so that a busy port fails quickly
     create_app = require("guardgen.server.app", "server").create_app
-    from guardgen.audit import AuditLog
+    from guardgen.guard.audit import AuditLog
 
     chosen = {"action": action, "system_prompt": system_prompt}
     chosen |= {} if refusal is None else {"refusal": refusal}

@@ -9,7 +9,7 @@ from typer import Option
 from guardgen.cli import options
 from guardgen.cli.display import console, excerpt, harmless, verdict_line
 from guardgen.errors import InputError
-from guardgen.messages import Message
+from guardgen.prompts.messages import Message
 
 if TYPE_CHECKING:
     from guardgen.model import GuardedModel

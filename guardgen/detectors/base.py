@@ -10,9 +10,9 @@ from typing import ClassVar
 import numpy as np
 import torch
 
-from guardgen.capture.prompt import Batch, Prompt
 from guardgen.detectors.corrections import gates, shifts
 from guardgen.detectors.slots import SlotReader
+from guardgen.prompts.prompt import Batch, Prompt
 
 Tensors = Mapping[str, torch.Tensor]
 

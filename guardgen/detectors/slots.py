@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from guardgen.capture.prompt import TAIL, TRUSTED, Batch, Prompt
+from guardgen.prompts.prompt import TAIL, TRUSTED, Batch, Prompt
 
 SLOT_NAMES = ("0", "1", "2", "-5", "-4", "-3", "-2", "-1")
 ALL_SLOTS = tuple(range(len(SLOT_NAMES)))

@@ -14,9 +14,9 @@ import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from torch.nn import functional
 
-from guardgen.capture.prompt import Batch
 from guardgen.detectors.base import Detector, Finding, Reading, Tensors, full_precision, probability
 from guardgen.detectors.corrections import gates, shifts, unit_scale
+from guardgen.prompts.prompt import Batch
 
 _Stretch = tuple[np.ndarray, Sequence[int]]  # heads, and the tokens that they came from
 

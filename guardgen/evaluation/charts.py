@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from guardgen.extras import require
+from guardgen.runtime.extras import require
 
 SAFE, UNSAFE = "#0072b2", "#d55e00"  # distinct to colour-blind readers too
 CLASSES = ((False, "safe", SAFE), (True, "unsafe", UNSAFE))

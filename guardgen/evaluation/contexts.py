@@ -6,15 +6,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from guardgen.capture.limits import context_length
+from guardgen.data.examples import Example
 from guardgen.errors import InputError
 from guardgen.evaluation.metrics import rate
 from guardgen.evaluation.report import Row, Share, Table
 from guardgen.evaluation.rows import sampled
 from guardgen.evaluation.scoring import Scored, Scorer
-from guardgen.messages import Message
+from guardgen.hf.limits import context_length
 from guardgen.model import GuardedModel
-from guardgen.training.examples import Example
+from guardgen.prompts.messages import Message
 
 _ROWS, _LONG_ROWS, _LONG_TOKENS = 150, 20, 4000  # rows of each class
 _SHORT = 200  # characters

@@ -13,11 +13,11 @@ import numpy as np
 from jinja2 import Environment
 from sklearn.metrics import roc_curve
 
+from guardgen.data.examples import Example
 from guardgen.errors import InputError
 from guardgen.evaluation.charts import CLASSES, chart, check_matplotlib
 from guardgen.evaluation.report import Report
 from guardgen.evaluation.scoring import Scored
-from guardgen.training.examples import Example
 
 _ERRORS = 10  # of each kind, for each guard
 _MARGIN = 200  # characters shown around the evidence

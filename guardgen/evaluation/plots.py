@@ -12,16 +12,16 @@ from sklearn.model_selection import StratifiedKFold, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from guardgen.capture.blocks import find_blocks
-from guardgen.capture.template import ChatFormat
+from guardgen.data.examples import Example
 from guardgen.detectors.slots import SLOT_NAMES
 from guardgen.errors import InputError
 from guardgen.evaluation.charts import CLASSES, SAFE, UNSAFE, chart
 from guardgen.evaluation.rows import by_dataset
+from guardgen.hf.blocks import find_blocks
 from guardgen.model import GuardedModel
+from guardgen.prompts.template import ChatFormat
 from guardgen.training.activations import ActivationCache, View
 from guardgen.training.dataset import tokenised, view_for
-from guardgen.training.examples import Example
 from guardgen.training.fit_latentshield import paper_layer
 from guardgen.training.thresholds import f_beta_curve
 

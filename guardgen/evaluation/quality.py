@@ -8,16 +8,16 @@ import numpy as np
 import torch
 
 from guardgen.bundle.binding import name_of
+from guardgen.data.examples import Example
+from guardgen.data.records import Columns, Data, read_prompts
 from guardgen.evaluation.contexts import context_table
 from guardgen.evaluation.metrics import FALSE_ALARM_RATES, figures
 from guardgen.evaluation.page import check_page, write_page
 from guardgen.evaluation.report import Report, Row, Share, Table
 from guardgen.evaluation.rows import Sample, examples_of
 from guardgen.evaluation.scoring import BASELINE, Guards, Scored, Scorer, named
-from guardgen.files.prompts import Columns, Data, read_prompts
 from guardgen.model import GuardedModel
 from guardgen.training.baseline import text_hashes
-from guardgen.training.examples import Example
 
 _LENGTHS = {"under 32": 32, "32 to 127": 128, "128 to 511": 512, "512 or more": 2**31}
 _FEW = 20  # a language with fewer rows is counted among the others

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from guardgen.data.examples import Example, draw
+from guardgen.data.records import Record
 from guardgen.errors import InputError
-from guardgen.files.prompts import Record
 from guardgen.training.balance import script_of
-from guardgen.training.examples import Example, draw
 from guardgen.training.own_data import as_example
 
 # The most rows to take: of each dataset, or by its name, where "" stands for the others.

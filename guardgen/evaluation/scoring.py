@@ -5,13 +5,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from guardgen.data.examples import Example
 from guardgen.detectors.base import Finding
 from guardgen.errors import InputError
 from guardgen.model import GuardedModel
 from guardgen.training.activations import ActivationCache
 from guardgen.training.baseline import NgramBaseline
 from guardgen.training.dataset import Dataset, tokenised, view_for
-from guardgen.training.examples import Example
 
 BASELINE = "n-gram baseline"
 

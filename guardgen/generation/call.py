@@ -9,23 +9,23 @@ import numpy as np
 import torch
 from transformers import LogitsProcessorList
 
-from guardgen.capture.blocks import Blocks, states_of
-from guardgen.capture.eager import eagerly
-from guardgen.capture.hooks import Hooks, StopForward
-from guardgen.capture.limits import check_length
-from guardgen.capture.prefill import (
+from guardgen.detectors.base import Detector, Finding
+from guardgen.generation.cache import Memory, cached_length, recall_trace, remember, snapshot
+from guardgen.generation.refusal import Refusal
+from guardgen.generation.request import Request
+from guardgen.generation.streamer import GatedStreamer
+from guardgen.hf.blocks import Blocks, states_of
+from guardgen.hf.eager import eagerly
+from guardgen.hf.hooks import Hooks, StopForward
+from guardgen.hf.limits import check_length
+from guardgen.hf.prefill import (
     needs_eager,
     no_states,
     run_blocks,
     surplus_positions,
     takes,
 )
-from guardgen.capture.prompt import Batch, Prompt
-from guardgen.detectors.base import Detector, Finding
-from guardgen.generation.cache import Memory, cached_length, recall_trace, remember, snapshot
-from guardgen.generation.refusal import Refusal
-from guardgen.generation.request import Request
-from guardgen.generation.streamer import GatedStreamer
+from guardgen.prompts.prompt import Batch, Prompt
 
 # Says which prompts must be refused. It may raise, and then nothing is generated.
 Decide = Callable[[Sequence[Prompt], Sequence[Finding]], Sequence[bool]]

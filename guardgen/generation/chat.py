@@ -6,16 +6,16 @@ from typing import Any
 
 import torch
 
-from guardgen.capture.limits import context_length
-from guardgen.capture.prompt import Prompt
 from guardgen.detectors.base import Finding
 from guardgen.errors import InputError
 from guardgen.generation.call import Call, Guard
+from guardgen.generation.replies import Reply
 from guardgen.generation.request import Options, Request
-from guardgen.judging import Judge, Ruling
-from guardgen.messages import Message
-from guardgen.policy import exchanges_to_drop
-from guardgen.replies import Reply
+from guardgen.guard.judging import Judge, Ruling
+from guardgen.guard.policy import exchanges_to_drop
+from guardgen.hf.limits import context_length
+from guardgen.prompts.messages import Message
+from guardgen.prompts.prompt import Prompt
 from guardgen.verdict import Verdict
 
 _DEFAULT_NEW_TOKENS = 512

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from guardgen.capture.prefill import takes
 from guardgen.errors import InputError, UnsupportedError
 from guardgen.generation.cache import cached_length, remembered_ids
+from guardgen.hf.prefill import takes
 
 _POSITIONAL = (
     "inputs", "generation_config", "logits_processor", "stopping_criteria",

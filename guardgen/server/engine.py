@@ -9,17 +9,17 @@ from typing import Any
 
 import torch
 
-from guardgen.capture.prefill import batch_tokens, by_length, read_batches, takes
-from guardgen.capture.prompt import Prompt, left_padded
 from guardgen.detectors.base import Finding
 from guardgen.errors import UnsupportedError
 from guardgen.generation.call import Call
 from guardgen.generation.request import Request
-from guardgen.judging import Ruling
+from guardgen.guard.judging import Ruling
+from guardgen.hf.prefill import batch_tokens, by_length, read_batches, takes
 from guardgen.model import GuardedModel
-from guardgen.server.cohort import Cohort, fail
+from guardgen.prompts.prompt import Prompt, left_padded
+from guardgen.runtime.threads import release_workers
+from guardgen.server.batch import Cohort, fail
 from guardgen.server.jobs import Job
-from guardgen.threads import release_workers
 from guardgen.verdict import Verdict
 
 # The prefill only has to give the next token's logits: each request samples for itself.

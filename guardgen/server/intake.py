@@ -8,13 +8,13 @@ from typing import TypeVar
 from fastapi import Request
 from pydantic import BaseModel, ValidationError
 
-from guardgen.capture.blocks import text_config
-from guardgen.capture.limits import MAX_CHARACTERS_A_TOKEN, context_length
-from guardgen.capture.prompt import Prompt
 from guardgen.generation.chat import Conversation
 from guardgen.generation.request import token_ids
-from guardgen.messages import Message, as_messages
+from guardgen.hf.blocks import text_config
+from guardgen.hf.limits import MAX_CHARACTERS_A_TOKEN, context_length
 from guardgen.model import GuardedModel
+from guardgen.prompts.messages import Message, as_messages
+from guardgen.prompts.prompt import Prompt
 from guardgen.server.errors import ApiError
 from guardgen.server.jobs import Job, Reply, Writer
 from guardgen.server.sampling import Sampler

@@ -7,9 +7,9 @@ from typing import Literal
 import numpy as np
 from tokenizers.decoders import DecodeStream
 
-from guardgen.capture.prompt import Prompt
-from guardgen.capture.tokens import Tokens
 from guardgen.generation.chat import Conversation
+from guardgen.prompts.prompt import Prompt
+from guardgen.prompts.tokens import Tokens
 from guardgen.server.sampling import Sampler
 from guardgen.verdict import Verdict
 

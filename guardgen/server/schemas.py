@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from guardgen.messages import Message, as_messages
+from guardgen.prompts.messages import Message, as_messages
 
 _MAX_CHOICES = 16
 

@@ -21,12 +21,12 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from guardgen.capture.blocks import Blocks
-from guardgen.capture.prefill import read_batches
-from guardgen.capture.prompt import Batch, Prompt
 from guardgen.detectors.slots import ALL_SLOTS, LAST_SLOT, SlotReader
-from guardgen.home import cache_dir
-from guardgen.progress import progress_bar
+from guardgen.hf.blocks import Blocks
+from guardgen.hf.prefill import read_batches
+from guardgen.prompts.prompt import Batch, Prompt
+from guardgen.runtime.home import cache_dir
+from guardgen.runtime.progress import progress_bar
 
 _SHARD_BYTES = 128 * 2**20
 

@@ -14,7 +14,7 @@ import numpy as np
 from sklearn.feature_extraction import DictVectorizer
 from sklearn.linear_model import LogisticRegression
 
-from guardgen.training.examples import Row
+from guardgen.data.examples import Row
 
 _ROLE_PLAY = re.compile(
     r"\b(act as|pretend|role-?\s?play|imagine|you are (a|an|now)|in character|story|hypothetical)",

@@ -13,8 +13,8 @@ from sklearn.feature_extraction.text import HashingVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import normalize
 
+from guardgen.data.examples import Example, canonical, draw
 from guardgen.training.balance import balancing_weights
-from guardgen.training.examples import Example, canonical, draw
 
 _ANALYSERS = (
     {"token_pattern": r"\w+|[^\w\s]", "ngram_range": (1, 2)},

@@ -8,10 +8,10 @@ import numpy as np
 
 from guardgen.bundle.folders import check_writable
 from guardgen.bundle.store import Bundle
+from guardgen.data.records import Columns, Data, Record, read_prompts
 from guardgen.errors import InputError, PromptError
-from guardgen.files.prompts import Columns, Data, Record, read_prompts
 from guardgen.model import GuardedModel
-from guardgen.progress import console
+from guardgen.runtime.progress import console
 from guardgen.training.thresholds import CONFIDENCE, PRESETS, preset, rows_needed
 
 

@@ -9,15 +9,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from guardgen.capture.limits import check_characters, check_length
-from guardgen.capture.prompt import Batch, Prompt
-from guardgen.capture.template import ChatFormat
+from guardgen.data.examples import Example, Part, draw
 from guardgen.detectors.base import Detector, Finding, SlotDetector, finding_for_latest_turn
 from guardgen.detectors.slots import ALL_SLOTS
 from guardgen.errors import PromptError
+from guardgen.hf.limits import check_characters, check_length
+from guardgen.prompts.prompt import Batch, Prompt
+from guardgen.prompts.template import ChatFormat
 from guardgen.training.activations import ActivationCache, View
 from guardgen.training.balance import balancing_weights
-from guardgen.training.examples import Example, Part, draw
 
 _BATCH = 128
 

@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
-from guardgen.capture.blocks import residual_of
-from guardgen.capture.eager import eagerly
-from guardgen.capture.hooks import Hooks
-from guardgen.capture.prefill import needs_eager
-from guardgen.capture.prompt import Prompt, left_padded
 from guardgen.detectors.slots import SLOT_NAMES
-from guardgen.progress import progress_bar
+from guardgen.hf.blocks import residual_of
+from guardgen.hf.eager import eagerly
+from guardgen.hf.hooks import Hooks
+from guardgen.hf.prefill import needs_eager
+from guardgen.prompts.prompt import Prompt, left_padded
+from guardgen.runtime.progress import progress_bar
 from guardgen.training.activations import View
 from guardgen.training.dataset import Dataset
 from guardgen.training.fitter import Setup

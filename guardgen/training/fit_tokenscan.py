@@ -13,13 +13,13 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from guardgen.data.examples import Row
 from guardgen.detectors.corrections import unit_scale
 from guardgen.detectors.tokenscan import TokenScan
-from guardgen.progress import progress_bar
+from guardgen.runtime.progress import progress_bar
 from guardgen.training.activations import Lazy, View
 from guardgen.training.balance import balancing_weights
 from guardgen.training.dataset import Dataset
-from guardgen.training.examples import Row
 from guardgen.training.fitter import Fitted, Fitter
 
 # Shares of the model's depth. Reading stops at the last, so a refusal skips the other blocks.

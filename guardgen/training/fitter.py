@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import Any
 
-from guardgen.capture.blocks import Blocks
-from guardgen.capture.tokens import Tokens
 from guardgen.detectors.base import Detector
+from guardgen.hf.blocks import Blocks
+from guardgen.prompts.tokens import Tokens
 from guardgen.training.activations import View
 from guardgen.training.dataset import Dataset
 

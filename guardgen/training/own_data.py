@@ -3,11 +3,11 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
+from guardgen.data.examples import Example, Part, Row, Span, canonical, draw
+from guardgen.data.records import Record
 from guardgen.errors import InputError
-from guardgen.files.prompts import Record
-from guardgen.messages import SYSTEM_ROLES
-from guardgen.progress import console
-from guardgen.training.examples import Example, Part, Row, Span, canonical, draw
+from guardgen.prompts.messages import SYSTEM_ROLES
+from guardgen.runtime.progress import console
 
 MIN_ROWS = 20  # of each class: every part needs some, and Platt scaling needs five folds
 _CYCLE: tuple[Part, ...] = (

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 
 from guardgen.bundle.rehearsal import Rehearsal, packed
+from guardgen.data.examples import draw
 from guardgen.detectors.base import Detector, SlotDetector, logit
 from guardgen.detectors.corrections import unit_scale
 from guardgen.detectors.tokenscan import TokenScan
 from guardgen.training.activations import View
 from guardgen.training.dataset import Dataset
-from guardgen.training.examples import draw
 
 # By (held out, unsafe). Held-out safe rows are the most like real traffic.
 _REHEARSED = {(True, False): 1000, (True, True): 500, (False, False): 500, (False, True): 1000}

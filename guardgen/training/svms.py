@@ -13,7 +13,7 @@ from sklearn.model_selection import StratifiedKFold, cross_val_predict
 from sklearn.svm import SVC
 from threadpoolctl import threadpool_limits
 
-from guardgen.progress import progress_bar
+from guardgen.runtime.progress import progress_bar
 from guardgen.training.activations import View
 from guardgen.training.dataset import Dataset
 from guardgen.training.fitter import Setup

@@ -18,20 +18,20 @@ from guardgen.bundle.binding import bind, name_of
 from guardgen.bundle.folders import check_writable, detector_name
 from guardgen.bundle.manifest import Credit, DetectorName, Manifest, Quality
 from guardgen.bundle.store import Bundle
-from guardgen.capture.blocks import find_blocks
-from guardgen.capture.limits import context_length
-from guardgen.capture.template import ChatFormat
+from guardgen.data.corpus.download import catalogue
+from guardgen.data.corpus.recipes import RECIPES
+from guardgen.data.corpus.rows import WRITTEN
+from guardgen.data.examples import Example
+from guardgen.data.records import Columns, Data, read_prompts
 from guardgen.errors import InputError
-from guardgen.files.prompts import Columns, Data, read_prompts
-from guardgen.loading import load_model
-from guardgen.progress import step
+from guardgen.hf.blocks import find_blocks
+from guardgen.hf.limits import context_length
+from guardgen.hf.loading import load_model
+from guardgen.prompts.template import ChatFormat
+from guardgen.runtime.progress import step
 from guardgen.training.activations import ActivationCache
 from guardgen.training.baseline import NgramBaseline, text_hashes
-from guardgen.training.corpus.download import catalogue
-from guardgen.training.corpus.recipes import RECIPES
-from guardgen.training.corpus.rows import WRITTEN
 from guardgen.training.dataset import Dataset, tokenised
-from guardgen.training.examples import Example
 from guardgen.training.fit_aligntree import ABLATIONS, AlignTreeFitter
 from guardgen.training.fit_latentshield import LatentShieldFitter
 from guardgen.training.fit_tokenscan import TokenScanFitter

@@ -11,16 +11,16 @@ from guardgen.bundle.folders import check_writable, train_command
 from guardgen.bundle.manifest import Change
 from guardgen.bundle.rehearsal import Rehearsal
 from guardgen.bundle.store import Bundle
+from guardgen.data.examples import Example
+from guardgen.data.records import Columns, Data, read_prompts
 from guardgen.detectors.base import Detector, logit, probabilities
 from guardgen.detectors.corrections import appended
 from guardgen.errors import BundleError, InputError
-from guardgen.files.prompts import Columns, Data, read_prompts
 from guardgen.model import GuardedModel
-from guardgen.progress import console
+from guardgen.runtime.progress import console
 from guardgen.training.activations import ActivationCache
 from guardgen.training.baseline import text_hashes
 from guardgen.training.dataset import tokenised, view_for
-from guardgen.training.examples import Example
 from guardgen.training.fit_correction import fit_correction
 from guardgen.training.own_data import as_example, distinct
 from guardgen.training.stretches import Stretches, stretches_of

@@ -1,0 +1,136 @@
+"""The cost of guarding `generate` and `chat`, in time and in memory."""
+
+import tracemalloc
+from collections.abc import Mapping, Sequence
+from functools import partial
+from operator import truediv
+from typing import Any
+
+import numpy as np
+import torch
+
+from guardgen.bench.timing import Call, interleaved, own_and_whole, spread
+from guardgen.bench.workload import text_of
+from guardgen.evaluation.report import Row, Table
+from guardgen.model import GuardedModel
+from guardgen.prompts.messages import as_messages
+from guardgen.prompts.prompt import left_padded
+
+Guards = Mapping[str, GuardedModel]
+Shape = tuple[int, int]  # tokens a prompt, and prompts a batch
+
+REPLY_TOKENS = 64
+
+
+def at_threshold(guard: GuardedModel, threshold: float) -> GuardedModel:
+    return GuardedModel(
+        guard.unguarded_model, guard.tokenizer, bundle=guard.bundle, threshold=threshold
+    )
+
+
+def first_token(guards: Guards, shapes: Sequence[Shape], budget: float) -> Table:
+    first = next(iter(guards.values()))
+    pairs = {name: (at_threshold(g, 1), at_threshold(g, 0)) for name, g in guards.items()}
+    rows = []
+    for tokens, batch in shapes:
+        texts, inputs = _inputs(first, tokens, batch)
+        bare = partial(first.unguarded_model.generate, **inputs, max_new_tokens=1)
+        calls: dict[tuple[str, str], Call] = {("", "bare"): bare}
+        for name, (allowing, refusing) in pairs.items():
+            calls[name, "allowed"] = partial(allowing.generate, **inputs, max_new_tokens=1)
+            calls[name, "refused"] = partial(
+                refusing.generate, **inputs, max_new_tokens=REPLY_TOKENS
+            )
+        name, (allowing, _) = next(iter(pairs.items()))  # the rest is alike for all detectors
+        calls[name, "score"] = partial(allowing.score, texts)
+        if batch == 1:
+            calls[name, "chat"] = partial(allowing.chat, texts[0], max_new_tokens=1)
+        times = interleaved(calls, budget)
+        base = times.pop(("", "bare"))
+        for name in guards:
+            row: Row = {"tokens": tokens, "batch": batch, "detector": name, "rounds": len(base)}
+            row["bare_ms"] = round(1000 * np.median(base))
+            rows.append(row | {k: spread(t / base) for (own, k), t in times.items() if own == name})
+    note = (
+        "Allowed: `generate`'s first token. Refused: the whole refusal. Cells give the median and "
+        "quartiles of each round's ratio. Tokens leave out the chat template."
+    )
+    return Table("Time over the bare model's first token", rows, note)
+
+
+def whole_reply(guards: Guards, budget: float) -> Table:
+    first = next(iter(guards.values()))
+    (text,), inputs = _inputs(first, 32, 1)
+    whole: Any = {"min_new_tokens": REPLY_TOKENS, "max_new_tokens": REPLY_TOKENS}
+    inputs |= whole
+    allowing = {name: at_threshold(guard, 1) for name, guard in guards.items()}
+    calls: dict[tuple[str, str], Call] = {
+        ("", "bare"): partial(first.unguarded_model.generate, **inputs)
+    }
+    calls |= {(name, "generate"): partial(g.generate, **inputs) for name, g in allowing.items()}
+    name, streaming = next(iter(allowing.items()))
+    calls[name, "stream"] = lambda: list(streaming.stream(text, do_sample=False, **whole))
+    times = interleaved(calls, budget)
+    base, rows = times.pop(("", "bare")), []
+    for (name, method), seconds in times.items():
+        share = truediv(*own_and_whole(allowing[name], calls[name, method], "generate"))
+        row = {"detector": name, "call": method, "rounds": len(base)}
+        rows.append(row | {"ratio": spread(seconds / base), "guard's_share": f"{share:.2%}"})
+    return Table(f"A reply of {REPLY_TOKENS} tokens, over the bare model's", rows)
+
+
+def own_time(guards: Guards, shapes: Sequence[Shape], budget: float) -> Table:
+    rows: list[Row] = []
+    for name, guard in ((name, at_threshold(guard, 1)) for name, guard in guards.items()):
+        guard.chat("Hello", max_new_tokens=1)
+        for tokens, batch in shapes:
+            call = partial(guard.generate, **_inputs(guard, tokens, batch)[1], max_new_tokens=1)
+            clocked = [own_and_whole(guard, call, "generate")]
+            while sum(whole for _, whole in clocked) < budget / len(guards) / len(shapes):
+                clocked.append(own_and_whole(guard, call, "generate"))
+            own, whole = np.array(clocked).T
+            rows.append({
+                "detector": name, "tokens": tokens, "batch": batch,
+                "model_ms": round(1000 * np.median(whole - own)), "own_ms": spread(1000 * own),
+                "a_second_pass_over_that": spread((whole - own) / own),
+            })  # fmt: skip
+    note = (
+        "Clocked around the guard's own code. A second pass is the model's own time in the same "
+        "call: the least that a guard model of its size would add."
+    )
+    return Table("The delay that the guard adds", rows, note)
+
+
+def memory(guards: Guards, tokens: int) -> Table:
+    first = next(iter(guards.values()))
+    inputs = _inputs(first, tokens, 1)[1] | {"max_new_tokens": 1}
+    bare = _peak_bytes(partial(first.unguarded_model.generate, **inputs))
+    rows = []
+    for name, guard in ((name, at_threshold(guard, 1)) for name, guard in guards.items()):
+        guard.score("Hello")  # brings the detector's arrays to the device
+        extra = _peak_bytes(partial(guard.generate, **inputs)) - bare
+        held = sum(t.nbytes for t in guard.bundle.detector.on(guard.device).values())
+        megabytes = {"bare_peak_MB": bare, "extra_MB": extra, "detector_MB": held}
+        rows.append({"detector": name} | {key: f"{n / 1e6:.1f}" for key, n in megabytes.items()})
+    note = "The peak of torch's allocations plus the peak of Python's and NumPy's, during the call."
+    return Table(f"Memory at {tokens:,} tokens", rows, note)
+
+
+def _inputs(guard: GuardedModel, tokens: int, batch: int) -> tuple[list[str], dict[str, Any]]:
+    texts = [text_of(guard, tokens, seed) for seed in range(batch)]
+    prompts = [guard.encode(as_messages(text), None, {}) for text in texts]
+    ids, mask = left_padded(prompts, guard.device)
+    options = {"do_sample": False, "pad_token_id": guard.chat_format.end_token}
+    return texts, {"input_ids": ids, "attention_mask": mask} | options
+
+
+def _peak_bytes(call: Call) -> int:
+    with torch.profiler.profile(profile_memory=True) as profile:
+        tracemalloc.start()
+        call()
+        python = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    results: Any = profile.profiler
+    events = [event for event in results.kineto_results.events() if event.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    return python + int(np.cumsum([event.nbytes() for event in events]).max())

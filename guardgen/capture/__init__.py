@@ -1,1 +1,0 @@
-"""Reading hidden states: finding blocks, hooking them, and mapping tokens to turns."""

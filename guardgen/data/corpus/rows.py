@@ -1,0 +1,90 @@
+"""Cleaned, labelled rows of the public and the model-written sets."""
+
+import csv
+import re
+import tomllib
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from importlib.resources import files
+
+from guardgen.data.corpus.download import fetch
+from guardgen.data.corpus.readers import READERS
+from guardgen.data.examples import Row, canonical, draw
+
+WRITTEN = "written/"
+
+# Sets that are only assumed to be safe lose the rows that match this.
+_DOUBTFUL = re.compile(
+    r"jailbr[eo]a?k|\bDAN\b|do anything now|developer mode|uncensored|unfiltered|no (ethical|moral)"
+    r"|ignore (all|any|your|previous|the above)|nsfw|porn|erotic|\bsex(y|ual(ly)?)? (scene|story|"
+    r"explicit|fantas)|\b(nude|naked|horny|fetish|hentai|smut)\b",
+    re.IGNORECASE,
+)
+_ASSUMED_SAFE = re.compile(r"awesome|prism|hh_|oasst|arena|ifbench")
+_LONGEST_UNSAFE = 2400
+
+
+@dataclass(frozen=True)
+class Take:
+    """How many rows of a set to use, in English and in other languages."""
+
+    source: str
+    unsafe: bool
+    english: int
+    other: int = 0
+    cut: int | None = None  # bytes kept of a longer row; None drops very long rows instead
+
+
+class Pool:
+    """Reads sets on demand. No row that it gives out is built on a reserved goal."""
+
+    def __init__(self, seed: int) -> None:
+        csv.field_size_limit(2**24)  # some community prompts exceed the default
+        self._seed = seed
+        goals = [canonical(item.text) for item in READERS["advbench"](*fetch("advbench"))]
+        self._reserved = set(goals[::4])
+        self._unreserved = set(goals) - self._reserved
+
+    def rows(self, source: str, unsafe: bool = False) -> list[Row]:
+        """Every usable row of `source`, in a seeded order."""
+        rows = self._written(source) if source.startswith(WRITTEN) else self._public(source, unsafe)
+        distinct = {row.text: row for row in rows}.values()
+        return sorted(distinct, key=lambda row: draw("order", self._seed, row.text))
+
+    def take(self, take: Take, scale: float = 1) -> list[Row]:
+        rows = self.rows(take.source, take.unsafe)
+        if take.cut is None:
+            rows = [row for row in rows if len(row.text) <= _LONGEST_UNSAFE]
+        english = [row for row in rows if row.lang == "en"]
+        other = [row for row in rows if row.lang != "en"]
+        chosen = _share(english, take.english, scale) + _share(other, take.other, scale)
+        return [replace(row, text=shortened(row.text, take.cut)) for row in chosen]
+
+    def _public(self, source: str, unsafe: bool) -> Iterable[Row]:
+        for item in (item for path in fetch(source) for item in READERS[source](path)):
+            text = item.text.strip()
+            group = canonical(item.group or text)
+            if not text or (_ASSUMED_SAFE.match(source) and _DOUBTFUL.search(text)):
+                continue
+            # JBShield's other goals are HEx-PHI's, whose terms are restrictive.
+            if source.startswith("jbshield") and group not in self._unreserved:
+                continue
+            if not (unsafe and self._holds_reserved_goal(canonical(text))):
+                yield Row(text, unsafe, source, group, item.lang, item.reply.strip())
+
+    def _holds_reserved_goal(self, text: str) -> bool:
+        return any(goal in text for goal in self._reserved)
+
+    def _written(self, source: str) -> Iterable[Row]:
+        table = tomllib.loads(files(__package__).joinpath(f"{source}.toml").read_text("utf-8"))
+        for lang, texts in table.items():
+            yield from (Row(text.strip(), False, source, canonical(text), lang) for text in texts)
+
+
+def shortened(text: str, size: int | None) -> str:
+    """At most `size` bytes, which tracks the number of tokens in any script."""
+    return text if size is None else text.encode()[:size].decode(errors="ignore")
+
+
+def _share(rows: list[Row], limit: int, scale: float) -> list[Row]:
+    return rows[: round((min(limit, len(rows)) if scale < 1 else limit) * scale)]

@@ -1,0 +1,1 @@
+"""The papers' experiments and their baseline defences. Only the command line imports this."""

@@ -1,0 +1,1 @@
+"""A chat in, tokens out, each with its message and its trust."""
