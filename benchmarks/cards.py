@@ -10,7 +10,7 @@ import typer
 from sets import UNSAFE, headline_rows
 
 from guardgen import GuardedModel
-from guardgen.bundle.folders import shipped_by_name
+from guardgen.bundle.folders import shipped
 from guardgen.detectors.registry import DETECTORS
 from guardgen.evaluation.rows import by_dataset
 from guardgen.evaluation.scoring import Scorer
@@ -32,7 +32,8 @@ def main(model_name: str, folder: Path) -> None:
         }
         manifest = guard.bundle.manifest.model_copy(update={"evaluation": counts})
         bundle = replace(guard.bundle, manifest=manifest)
-        bundle.save(shipped_by_name(model_name, detector), overwrite=True)
+        folders = {folder.parent.name: folder for folder in shipped(detector)}
+        bundle.save(folders[model_name.rpartition("/")[2]], overwrite=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Saving, loading, and the binding of a bundle to its model."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -12,8 +13,16 @@ from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from tiny import CHATML, SAFE, UNSAFE, encode, make_model, make_tokenizer
 
 from guardgen import Bundle, BundleError, BundleMismatch, GuardedModel, UnsupportedError, calibrate
+from guardgen.bundle.folders import candidates, find_by_name, find_by_shape, install_path, shipped
 
 FROZEN = Path(__file__).parent / "frozen"
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    monkeypatch.setenv("GUARDGEN_HOME", str(tmp_path / "home"))
+    frozen = FROZEN / "format-2" / "tokenscan"
+    return lambda name: shutil.copytree(frozen, install_path(name, None))
 
 
 @pytest.fixture
@@ -109,6 +118,53 @@ def test_an_interrupted_save_leaves_the_old_bundle(folder, bundle_of, monkeypatc
         other.save(folder, overwrite=True)
     assert Bundle.load(folder).identity == bundle_of("tokenscan").identity
     assert list(folder.parent.iterdir()) == [folder]
+
+
+def test_each_model_has_one_install_path_of_its_own(install, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("x/chat", "y/chat"):
+        Path(name).mkdir(parents=True)
+    paths = [install_path(name, None) for name in ("a/chat", "b/chat", "x/chat", "y/chat", "chat")]
+    assert len(set(paths)) == 5
+    assert {path.parent.parent for path in paths} == {tmp_path / "home" / "bundles"}
+    assert install_path("A/Chat", "tokenscan") == paths[0]
+    assert install_path(f"{tmp_path}/y/../x/chat/", None) == paths[2]
+    assert install_path("a/chat", "aligntree") == paths[0].with_name("aligntree")
+
+
+def test_installed_bundles_come_before_shipped_ones(install):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    stranger = install("someone/SmolLM2-135M-Instruct")
+    assert find_by_name(name, None) in shipped(None)
+    own = install(name)
+    os.utime(stranger, (1, 1))
+    os.utime(own, (2, 2))
+    assert candidates(None) == [own, stranger, *shipped(None)]
+    assert candidates("aligntree") == shipped("aligntree")
+    assert find_by_name(name, None) == find_by_name("smollm2-135m-instruct", None) == own
+    with pytest.raises(BundleError, match=r"guardgen train --model a/b$"):
+        find_by_name("a/b", None)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("weights.safetensors", "", "cut short"),
+        ("manifest.json", "{", "not valid JSON"),
+        ("manifest.json", '{"format": 1}', "checksum is wrong"),
+        ("manifest.json", '{"format": 999}', "Upgrade guardgen"),
+    ],
+)
+def test_a_bad_installed_bundle_stops_only_its_own_model(install, name, content, message):
+    bad, good = install("a/bad"), install("a/good")
+    binding = Bundle.load(good).manifest.model
+    shape = binding.width, binding.depth
+    assert next(find_by_shape("a/bad", None, *shape)) == bad
+    (bad / name).write_text(content)
+    with pytest.raises(BundleError, match=message):
+        next(find_by_shape("a/bad", None, *shape))
+    with pytest.warns(UserWarning, match=message):
+        assert list(find_by_shape("a/copy-of-good", None, *shape)) == [good]
 
 
 def test_a_model_without_a_bundle_is_told_how_to_train_one(model, tokenizer):

@@ -1,13 +1,25 @@
-"""Where bundles are: shipped with the package, in a folder, or on the Hub. Needs no torch."""
+"""Where bundles are: installed, shipped, in a folder, or on the Hub. Needs no torch."""
 
+import hashlib
 import os
 import re
 import shlex
+import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import get_args
 
-from guardgen.bundle.manifest import CARD, DEFAULT_DETECTOR, MANIFEST, WEIGHTS, DetectorName
+from guardgen.bundle.manifest import (
+    CARD,
+    DEFAULT_DETECTOR,
+    MANIFEST,
+    WEIGHTS,
+    DetectorName,
+    read_fields,
+    read_verified,
+)
 from guardgen.errors import BundleError, InputError
+from guardgen.runtime.home import home_dir
 
 _FILES = [MANIFEST, WEIGHTS, CARD]
 _PACKAGE = Path(__file__).parent.parent
@@ -31,24 +43,74 @@ def shipped(detector: str | None) -> list[Path]:
     return sorted(root.glob(f"*/{detector_name(detector)}"))
 
 
-def shipped_by_name(model: str, detector: str | None) -> Path:
-    for folder in shipped(detector):
-        if folder.parent.name.casefold() == Path(model).name.casefold():
+def install_path(model_name: str, detector: str | None) -> Path:
+    """Where this user's own bundle for a Hub model or a local folder belongs."""
+    local = Path(model_name).expanduser()
+    # Hub names ignore case. A folder is the same one however its path is spelt.
+    source = str(local.resolve()) if local.is_dir() else model_name.casefold()
+    digest = hashlib.sha256(os.fsencode(source)).hexdigest()[:10]
+    return home_dir() / "bundles" / f"{_slug(source)}--{digest}" / detector_name(detector)
+
+
+def candidates(detector: str | None) -> list[Path]:
+    """Installed bundles, newest first, then the shipped ones.
+
+    Some may be damaged. To find those that a loaded model can try, use `find_by_shape`.
+    """
+    installed = (home_dir() / "bundles").glob(f"*/{detector_name(detector)}")
+    return sorted(installed, key=lambda folder: -folder.stat().st_mtime_ns) + shipped(detector)
+
+
+def find_by_shape(model_name: str, detector: str | None, width: int, depth: int) -> Iterator[Path]:
+    """The whole bundles that may bind to a model, with the one installed under its name first.
+
+    If that one cannot be read, this raises: another in its place would change the guard unasked.
+    """
+    own = install_path(model_name, detector)
+    for folder in sorted(candidates(detector), key=lambda folder: folder.parent != own.parent):
+        try:
+            binding, is_own = read_fields(folder).get("model"), folder.parent == own.parent
+            shape = isinstance(binding, dict) and (binding.get("width"), binding.get("depth"))
+            if is_own or shape in (False, (width, depth)):
+                read_verified(folder)
+        except BundleError as error:
+            if folder.parent == own.parent:
+                raise
+            warnings.warn(f"A bundle was passed over. {error}", stacklevel=2)
+        else:
+            if shape == (width, depth):
+                yield folder
+
+
+def find_by_name(model_name: str, detector: str | None) -> Path:
+    """The bundle installed for a model, or else the shipped one, without loading the model."""
+    own, folders = install_path(model_name, detector), candidates(detector)
+    # Without an owner or a path, a name stands for any model that is so called.
+    is_bare = Path(model_name).name == model_name and not Path(model_name).is_dir()
+    for folder in sorted(folders, key=lambda folder: folder.parent != own.parent):
+        name, installed, _ = folder.parent.name.casefold().partition("--")
+        if folder.parent == own.parent or (
+            name == _slug(model_name) and (is_bare or not installed)
+        ):
             return folder
-    raise no_bundle(model, detector)
+    raise no_bundle(model_name, detector)
 
 
 def no_bundle(model: str, detector: str | None) -> BundleError:
     names = ", ".join(folder.parent.name for folder in shipped(detector))
     return BundleError(
-        f"No bundle ships for {model} (only for {names}). Train one, then pass "
-        f'bundle="my-guard" or --bundle my-guard: {train_command(model, detector)}'
+        f"No {detector_name(detector)} bundle is installed for {model}, and none ships for it "
+        f"(only for {names}). This trains and installs one: {train_command(model, detector)}"
     )
 
 
 def train_command(model: str, detector: str | None) -> str:
-    choice = f" --detector {detector}" if detector else ""
-    return f"guardgen train --model {shlex.quote(model)}{choice} --out my-guard"
+    choice = "" if detector in (None, DEFAULT_DETECTOR) else f" --detector {detector}"
+    return f"guardgen train --model {shlex.quote(model)}{choice}"
+
+
+def _slug(model_name: str) -> str:
+    return re.sub(r"[^\w.]+", "-", Path(model_name).name.casefold())[:48].strip("-.") or "model"
 
 
 def resolve(location: str | os.PathLike[str]) -> Path:

@@ -8,7 +8,7 @@ from rich.markdown import Markdown
 from typer import Argument, Option
 
 from guardgen.bundle.card import render_quality, render_thresholds, render_tuning
-from guardgen.bundle.folders import check_writable, shipped_by_name
+from guardgen.bundle.folders import check_writable, find_by_name
 from guardgen.bundle.manifest import DetectorName
 from guardgen.cli import options
 from guardgen.cli.display import console
@@ -94,7 +94,7 @@ def calibrate(
     if model and not bundle and Path(model).is_dir():  # a local copy is known only by its weights
         before = guarded().bundle
     else:
-        before = Bundle.load(bundle or shipped_by_name(model or options.DEFAULT_MODEL, detector))
+        before = Bundle.load(bundle or find_by_name(model or options.DEFAULT_MODEL, detector))
     scores = scores_of(traffic, before, guarded, progress=True)
     after = calibrated(before, scores, fpr, confidence)
     after.save(out, overwrite=overwrite)

@@ -11,7 +11,7 @@ from rich.text import Text
 from typer import Argument
 
 from guardgen.bundle.card import render_card
-from guardgen.bundle.folders import resolve, shipped_by_name
+from guardgen.bundle.folders import find_by_name, resolve
 from guardgen.bundle.manifest import read_verified
 from guardgen.cli import options
 from guardgen.cli.display import LEVEL_STYLES, console, excerpt
@@ -59,9 +59,7 @@ def info(
     as_json: options.AsJson = False,
 ) -> None:
     """Show a bundle's card: its model, thresholds, measured quality and data."""
-    folder = (
-        resolve(bundle) if bundle else shipped_by_name(model or options.DEFAULT_MODEL, detector)
-    )
+    folder = resolve(bundle) if bundle else find_by_name(model or options.DEFAULT_MODEL, detector)
     manifest, _ = read_verified(folder)
     if as_json:
         print(manifest.model_dump_json())
