@@ -73,6 +73,8 @@ class Manifest(_Record):
     detector: DetectorName
     model: Binding
     default_system: bool = True  # whether chats get the template's own system message
+    layers: str | None = None  # the dotted path of the model's blocks, where it had to be named
+    template_options: dict[str, JsonValue] = {}  # such as `enable_thinking`, as in training
     thresholds: dict[str, Threshold]
     command: str
     fitting: dict[str, JsonValue]

@@ -118,10 +118,10 @@ class Bundle:
         return {WEIGHTS: self._weights(), MANIFEST: f"{manifest}\n".encode(), CARD: card.encode()}
 
     def _fields(self) -> dict[str, Any]:
-        # Without `tuning`, a bundle of format 1 keeps the identity that its audit logs name.
-        return self.manifest.model_dump(
-            mode="json", exclude=set() if self.manifest.tuning else {"tuning"}
-        )
+        # Without the later fields, an older bundle keeps the identity that its audit logs name.
+        later = ("tuning", "layers", "template_options")
+        unused = {name for name in later if not getattr(self.manifest, name)}
+        return self.manifest.model_dump(mode="json", exclude=unused)
 
     def _weights(self) -> bytes:
         tensors = {f"detector.{name}": tensor for name, tensor in self.detector.tensors.items()}
