@@ -1,5 +1,7 @@
 """Saving, loading, and the binding of a bundle to its model."""
 
+import errno
+import itertools
 import json
 import os
 import shutil
@@ -118,6 +120,64 @@ def test_an_interrupted_save_leaves_the_old_bundle(folder, bundle_of, monkeypatc
         other.save(folder, overwrite=True)
     assert Bundle.load(folder).identity == bundle_of("tokenscan").identity
     assert list(folder.parent.iterdir()) == [folder]
+
+
+KILLED_SAVE = """
+import os, sys
+from pathlib import Path
+from guardgen.bundle.saving import replace_folder
+
+files = {path.name: path.read_bytes() for path in Path(sys.argv[1]).iterdir()}
+steps = iter(range(int(sys.argv[3])))
+changes = ("open", "os.mkdir", "os.rename", "os.remove", "os.rmdir")
+sys.addaudithook(lambda name, _: name in changes and next(steps, None) is None and os._exit(9))
+replace_folder(Path(sys.argv[2]), files)
+"""
+
+
+def test_a_save_survives_a_kill_before_any_of_its_steps(install):
+    source = FROZEN / "format-1" / "tokenscan"
+    target = install("a/chat")
+    old, new, found, hidden = Bundle.load(target), Bundle.load(source), [], False
+    for step in itertools.count():
+        status = subprocess.call([sys.executable, "-c", KILLED_SAVE, source, target, str(step)])
+        hidden |= not target.exists()
+        found.append(Bundle.load(target).identity)
+        assert Bundle.load(find_by_name("a/chat", None)).identity == found[-1]
+        with pytest.raises(BundleError, match="overwrite"):
+            old.save(target)
+        old.save(target, overwrite=True)
+        assert list(target.parent.iterdir()) == [target]
+        if status != 9:
+            break
+    assert status == 0 and hidden
+    assert [name for name, _ in itertools.groupby(found)] == [old.identity, new.identity]
+
+
+def test_a_full_disk_is_named_and_replaces_nothing(install, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    target = install("a/chat")
+    before = Bundle.load(target).identity
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(BundleError, match="No space left on device"):
+        Bundle.load(FROZEN / "format-1" / "tokenscan").save(target, overwrite=True)
+    assert Bundle.load(target).identity == before
+    assert list(target.parent.iterdir()) == [target]
+
+
+def test_a_save_replaces_a_broken_install_but_not_a_lone_readme(install, tmp_path):
+    target = install("a/chat")
+    bundle = Bundle.load(target)
+    target.chmod(0o700)
+    (target / "manifest.json").unlink()
+    mine = shutil.copytree(target, tmp_path / "mine")
+    with pytest.raises(BundleError, match="other than a bundle"):
+        bundle.save(mine, overwrite=True)
+    bundle.save(target, overwrite=True)
+    assert Bundle.load(target).identity == bundle.identity
+    assert target.stat().st_mode & 0o777 == 0o700
 
 
 def test_each_model_has_one_install_path_of_its_own(install, tmp_path, monkeypatch):
@@ -248,7 +308,7 @@ def test_a_mistyped_path_is_not_looked_up_on_the_hub(folder, monkeypatch):
     monkeypatch.chdir(folder.parent)
     shutil.copytree(folder, "guards/v1")
     assert Bundle.load("guards/v1").manifest.detector == "tokenscan"
-    with pytest.raises(BundleError, match="not a bundle"):
+    with pytest.raises(BundleError, match=r"not a bundle.*write guards/v2@main"):
         Bundle.load("guards/v2")
 
 

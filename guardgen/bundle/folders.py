@@ -7,21 +7,21 @@ import shlex
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
+from guardgen.bundle.hub import FILES, download
 from guardgen.bundle.manifest import (
-    CARD,
     DEFAULT_DETECTOR,
     MANIFEST,
-    WEIGHTS,
     DetectorName,
     read_fields,
     read_verified,
 )
+from guardgen.bundle.saving import surviving
 from guardgen.errors import BundleError, InputError
 from guardgen.runtime.home import home_dir
 
-_FILES = [MANIFEST, WEIGHTS, CARD]
+_REPOSITORY = re.compile(r"(?P<id>\w[\w.-]*/\w[\w.-]*)(@(?P<revision>\w[\w./-]*))?")
 _PACKAGE = Path(__file__).parent.parent
 
 
@@ -49,7 +49,7 @@ def install_path(model_name: str, detector: str | None) -> Path:
     # Hub names ignore case. A folder is the same one however its path is spelt.
     source = str(local.resolve()) if local.is_dir() else model_name.casefold()
     digest = hashlib.sha256(os.fsencode(source)).hexdigest()[:10]
-    return home_dir() / "bundles" / f"{_slug(source)}--{digest}" / detector_name(detector)
+    return _installed() / f"{_slug(source)}--{digest}" / detector_name(detector)
 
 
 def candidates(detector: str | None) -> list[Path]:
@@ -57,7 +57,8 @@ def candidates(detector: str | None) -> list[Path]:
 
     Some may be damaged. To find those that a loaded model can try, use `find_by_shape`.
     """
-    installed = (home_dir() / "bundles").glob(f"*/{detector_name(detector)}")
+    paths = (surviving(model / detector_name(detector)) for model in _installed().glob("*"))
+    installed = filter(os.path.isdir, paths)
     return sorted(installed, key=lambda folder: -folder.stat().st_mtime_ns) + shipped(detector)
 
 
@@ -66,15 +67,15 @@ def find_by_shape(model_name: str, detector: str | None, width: int, depth: int)
 
     If that one cannot be read, this raises: another in its place would change the guard unasked.
     """
-    own = install_path(model_name, detector)
-    for folder in sorted(candidates(detector), key=lambda folder: folder.parent != own.parent):
+    own = surviving(install_path(model_name, detector))
+    for folder in sorted(candidates(detector), key=lambda folder: folder != own):
         try:
-            binding, is_own = read_fields(folder).get("model"), folder.parent == own.parent
+            binding = read_fields(folder).get("model")
             shape = isinstance(binding, dict) and (binding.get("width"), binding.get("depth"))
-            if is_own or shape in (False, (width, depth)):
+            if folder == own or shape in (False, (width, depth)):
                 read_verified(folder)
         except BundleError as error:
-            if folder.parent == own.parent:
+            if folder == own:
                 raise
             warnings.warn(f"A bundle was passed over. {error}", stacklevel=2)
         else:
@@ -84,14 +85,12 @@ def find_by_shape(model_name: str, detector: str | None, width: int, depth: int)
 
 def find_by_name(model_name: str, detector: str | None) -> Path:
     """The bundle installed for a model, or else the shipped one, without loading the model."""
-    own, folders = install_path(model_name, detector), candidates(detector)
+    own, folders = surviving(install_path(model_name, detector)), candidates(detector)
     # Without an owner or a path, a name stands for any model that is so called.
     is_bare = Path(model_name).name == model_name and not Path(model_name).is_dir()
-    for folder in sorted(folders, key=lambda folder: folder.parent != own.parent):
+    for folder in sorted(folders, key=lambda folder: folder != own):
         name, installed, _ = folder.parent.name.casefold().partition("--")
-        if folder.parent == own.parent or (
-            name == _slug(model_name) and (is_bare or not installed)
-        ):
+        if folder == own or (name == _slug(model_name) and (is_bare or not installed)):
             return folder
     raise no_bundle(model_name, detector)
 
@@ -109,38 +108,52 @@ def train_command(model: str, detector: str | None) -> str:
     return f"guardgen train --model {shlex.quote(model)}{choice}"
 
 
-def _slug(model_name: str) -> str:
-    return re.sub(r"[^\w.]+", "-", Path(model_name).name.casefold())[:48].strip("-.") or "model"
-
-
-def resolve(location: str | os.PathLike[str]) -> Path:
-    folder = Path(location).expanduser()
-    is_repo_id = isinstance(location, str) and re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", location)
-    # A mistyped path below an existing folder must not fetch a stranger's repository.
-    if folder.parent.exists() or not is_repo_id:
+def resolve(
+    location: str | os.PathLike[str], *, revision: str | None = None, **hub_options: Any
+) -> Path:
+    """The folder of a bundle that is named by a path, `owner/name` or `owner/name@revision`."""
+    folder = surviving(Path(location).expanduser())
+    repo = _REPOSITORY.fullmatch(location) if isinstance(location, str) else None
+    if folder.exists() or not repo:
+        if revision is not None:
+            raise InputError(f"revision= is for Hub repositories, but {location} is a local path.")
         return folder
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(str(location), allow_patterns=_FILES))
-    except (OSError, ValueError) as error:
+    if repo["revision"] and revision not in (None, repo["revision"]):
+        raise InputError(f"{location} and revision={revision!r} disagree. Give only one revision.")
+    revision = repo["revision"] or revision
+    # A mistyped path below an existing folder must not fetch a stranger's repository.
+    if revision is None and folder.parent.is_dir():
         raise BundleError(
-            f"{location} is neither a folder nor a Hub repository that could be downloaded "
-            f"({type(error).__name__}). Check the name, and log in if the repository is private."
-        ) from error
+            f"{location} is not a bundle: the folder {folder.parent} has no {folder.name}. For the "
+            f"Hub repository of that name, write {location}@main."
+        )
+    return download(repo["id"], revision, **hub_options)
 
 
 def check_writable(path: str | os.PathLike[str], *, overwrite: bool) -> Path:
     """Raise unless a bundle can be saved at `path` without losing anything unasked."""
     target = Path(path).expanduser().resolve()
-    parent = next(folder for folder in target.parents if folder.exists())
-    if not parent.is_dir() or not os.access(parent, os.W_OK):
+    parent = next((folder for folder in target.parents if os.path.lexists(folder)), target)
+    if not parent.is_dir() or not os.access(parent, os.W_OK | os.X_OK):
         raise BundleError(f"Cannot create {path}: {parent} is not a writable folder.")
-    if target.is_file() or any(entry.name not in _FILES for entry in target.glob("*")):
+    if os.path.ismount(target):
+        raise BundleError(f"{path} is a mount point. Choose a folder inside it.")
+    present = {entry.name for entry in surviving(target).glob("*")}
+    # Elsewhere, a card or weights without a manifest may be the user's own.
+    is_bundle = MANIFEST in present or target.is_relative_to(_installed().resolve())
+    if target.is_file() or (present and not (is_bundle and present <= FILES)):
         raise BundleError(f"{path} holds something other than a bundle. Choose a new folder.")
-    if any(target.glob("*")) and not (overwrite and (target / MANIFEST).exists()):
+    if present and not overwrite:
         raise BundleError(
             f"{path} is not empty. Choose a new folder or, to replace a bundle, pass --overwrite "
             "(overwrite=True in Python)."
         )
     return target
+
+
+def _installed() -> Path:
+    return home_dir() / "bundles"
+
+
+def _slug(model_name: str) -> str:
+    return re.sub(r"[^\w.]+", "-", Path(model_name).name.casefold())[:48].strip("-.") or "model"

@@ -1,20 +1,18 @@
-"""A bundle in memory, and saving it so that a folder is never half written."""
+"""A bundle in memory, and its files."""
 
 import hashlib
 import json
 import os
-import shutil
-import uuid
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import safetensors.torch
 import torch
-from huggingface_hub import CommitOperationAdd, HfApi
 
 from guardgen.bundle.card import render_card
 from guardgen.bundle.folders import check_writable, resolve
+from guardgen.bundle.hub import upload
 from guardgen.bundle.manifest import (
     CARD,
     MANIFEST,
@@ -25,9 +23,9 @@ from guardgen.bundle.manifest import (
     read_verified,
 )
 from guardgen.bundle.rehearsal import Rehearsal
+from guardgen.bundle.saving import replace_folder
 from guardgen.detectors.base import Detector
 from guardgen.detectors.registry import DETECTORS
-from guardgen.errors import BundleError
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -44,9 +42,23 @@ class Bundle:
     seen: torch.Tensor | None = None  # hashes of the texts that it was made from
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "Bundle":
-        """Open a folder, or download a Hub repository such as `"owner/name"`."""
-        folder = resolve(path)
+    def load(
+        cls,
+        path: str | os.PathLike[str],
+        *,
+        revision: str | None = None,
+        token: str | bool | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        local_files_only: bool = False,
+    ) -> "Bundle":
+        """Open a folder, or download a Hub repository: `"owner/name"` or `"owner/name@v1"`."""
+        folder = resolve(
+            path,
+            revision=revision,
+            token=token,
+            cache_dir=cache_dir,
+            local_files_only=local_files_only,
+        )
         manifest, weights = read_verified(folder)
         try:
             tensors = safetensors.torch.load(weights)
@@ -60,24 +72,7 @@ class Bundle:
 
     def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
         """Write the folder `path`. Only `overwrite=True` replaces a bundle that is there."""
-        target = check_writable(path, overwrite=overwrite)
-        staging = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}.new")
-        previous = staging.with_suffix(".old")
-        staging.mkdir(parents=True)
-        try:
-            for name, content in self._files().items():
-                with (staging / name).open("wb") as file:
-                    file.write(content)
-                    file.flush()
-                    os.fsync(file.fileno())
-            if target.exists():
-                target.rename(previous)
-            staging.rename(target)
-        finally:
-            if previous.exists() and not target.exists():
-                previous.rename(target)
-            for leftover in (staging, previous):
-                shutil.rmtree(leftover, ignore_errors=True)
+        replace_folder(check_writable(path, overwrite=overwrite), self._files())
 
     def push_to_hub(
         self,
@@ -86,18 +81,13 @@ class Bundle:
         private: bool = True,
         overwrite: bool = False,
         token: str | None = None,
-    ) -> None:
-        """Upload the bundle with its card, in one commit. A new repository is private."""
-        hub = HfApi(token=token)
-        repo_id = hub.create_repo(repo_id, private=private, exist_ok=True).repo_id
-        present = set(hub.list_repo_files(repo_id)) - {".gitattributes"}
-        if present and not (overwrite and MANIFEST in present):
-            raise BundleError(
-                f"The repository {repo_id} is not empty. Choose a new one or, to replace a bundle, "
-                "pass overwrite=True."
-            )
-        additions = [CommitOperationAdd(name, content) for name, content in self._files().items()]
-        hub.create_commit(repo_id, additions, commit_message=f"Upload {self!r}")
+    ) -> str:
+        """Upload the bundle with its card, and return its pinned name, `"owner/name@commit"`.
+
+        Only `private=False` creates a public repository, or writes to one.
+        """
+        files, message = self._files(), f"Upload {self!r}"
+        return upload(repo_id, files, message, private=private, overwrite=overwrite, token=token)
 
     @cached_property
     def identity(self) -> str:
