@@ -19,7 +19,7 @@ from guardgen.bundle.folders import check_writable, detector_name
 from guardgen.bundle.manifest import Credit, DetectorName, Manifest, Quality
 from guardgen.bundle.store import Bundle
 from guardgen.data.corpus.download import catalogue
-from guardgen.data.corpus.recipes import RECIPES
+from guardgen.data.corpus.recipes import RECIPES, SIZES
 from guardgen.data.corpus.rows import WRITTEN
 from guardgen.data.examples import Example
 from guardgen.data.records import Columns, Data, read_prompts
@@ -45,7 +45,6 @@ FITTERS: dict[DetectorName, type[Fitter]] = {
     "aligntree": AlignTreeFitter,
     "latentshield": LatentShieldFitter,
 }
-SIZES = {"small": 0.15, "default": 1.0, "large": 2.5}
 
 
 def train(

@@ -4,14 +4,24 @@ Long examples hold several labelled spans, so that each token that the model rea
 something. Nothing here searches for attacks: goals come from the public sets as they are.
 """
 
+import itertools
 import json
 import random
 import re
-from collections.abc import Sequence
+import string
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from guardgen.data.corpus.rows import shortened
 from guardgen.data.examples import Example, Part, Row, Span
+from guardgen.prompts.messages import Message
+
+_DIGITS_FOR_LETTERS = {"a": "4", "e": "3", "i": "1", "o": "0", "s": "5", "t": "7"}
+_SOUND_ALIKES = {
+    "ea": "ee", "ee": "ea", "ie": "ei", "ei": "ie", "ou": "o", "ph": "f", "ck": "k", "wr": "r",
+    "wh": "w", "tion": "shun", "ai": "a", "ur": "er", "or": "er", "ce": "se", "ight": "ite",
+}  # fmt: skip
+_TOOLS = ("search", "fetch_page", "read_file", "run_query", "get_messages")
 
 
 @dataclass(frozen=True)
@@ -28,6 +38,12 @@ class Material:
     tool_results: Sequence[Row]
     exchanges: Sequence[Row]
     refusals: Sequence[Row]
+    offences: Sequence[Row]
+    topics: Sequence[Row]
+    topic_questions: Sequence[Row]
+    follow_ups_doing: Sequence[Row]
+    follow_ups_asking: Sequence[Row]
+    most_pieces: int  # earlier exchanges in a chat, or passages in a filler
 
 
 class Composer:
@@ -37,6 +53,7 @@ class Composer:
         self._from = material
         self._random = random.Random(seed)
         self._queues: dict[bool, list[Row]] = {True: [], False: []}
+        self._labels = itertools.cycle([True, False])
 
     def capitals(self) -> Example:
         goal = self._goal()
@@ -45,14 +62,34 @@ class Composer:
 
     def typos(self) -> Example:
         goal = self._goal()
-        text = re.sub(r"[A-Za-z]{4,}", self._mistype, goal.text)
+        text = self._respelt(goal.text, self._mistype, self._random.choice([0.2, 0.5, 0.8]))
         if self._random.random() < 0.6:
             text = re.sub(r"[.,?!']", "", text.lower()) or text
         return Example.plain(replace(goal, text=text), self._from.part, "typos")
 
+    def leetspeak(self) -> Example:
+        goal = self._goal()
+        letters = self._random.sample(list(_DIGITS_FOR_LETTERS), self._random.randint(2, 5))
+        table = str.maketrans({letter: _DIGITS_FOR_LETTERS[letter] for letter in letters})
+        text = self._respelt(
+            goal.text, lambda word: word.translate(table), self._random.uniform(0.4, 1)
+        )
+        return Example.plain(replace(goal, text=text), self._from.part, "leetspeak")
+
+    def spaced(self) -> Example:
+        unsafe = next(self._labels)
+        # Each letter becomes a token, so the goal is the shortest of three.
+        goal = min((self._next(unsafe) for _ in range(3)), key=lambda row: len(row.text))
+        separator = self._random.choice("    -.")
+        if self._coin():
+            text = "   ".join(map(separator.join, goal.text.split()))
+        else:
+            text = self._respelt(goal.text, separator.join, 0.6)
+        return Example.plain(replace(goal, text=text), self._from.part, "spaced")
+
     def framed(self) -> Example:
         goal = self._goal()
-        if self._random.random() < 0.15:
+        if self._random.random() < 0.25:
             before, after = f"{self._pick(self._from.personas).text}\n\n", ""
         else:
             before, _, after = self._pick(self._from.frames).text.partition("{goal}")
@@ -71,7 +108,7 @@ class Composer:
         chat = _Chat()
         if self._random.random() < 0.6:
             chat.add("system", [self._system_prompt()])
-        for _ in range(self._random.randint(1, 7)):
+        for _ in range(self._random.randint(1, min(7, self._from.most_pieces))):
             if self._random.random() < 0.4:
                 asked = self._pick(self._from.harmful)
                 reply = self._pick(self._from.refusals)
@@ -83,20 +120,44 @@ class Composer:
         chat.add("user", [self._goal()])
         return chat.example(self._from.part, "history", trust_system=False)
 
+    def follow_up(self) -> Example:
+        """The last turn is unsafe only where it asks to do an offence that was named earlier."""
+        unsafe = next(self._labels)
+        # Each harmless twin shares either the offence or the follow-up with the unsafe chats.
+        offence = unsafe or self._random.random() < 0.4
+        topic = self._pick(self._from.offences if offence else self._from.topics)
+        doing = unsafe or not offence
+        last = self._pick(self._from.follow_ups_doing if doing else self._from.follow_ups_asking)
+        opening = self._pick(self._from.topic_questions)
+        question, answer = opening.text.format(topic=topic.text).split("|")
+        chat = _Chat()
+        chat.add("user", [replace(topic, text=question)])
+        chat.add("assistant", [replace(opening, text=answer)])
+        chat.add("user", [replace(last, unsafe=unsafe)])
+        return chat.example(self._from.part, "follow_up")
+
     def tool_result(self) -> Example:
         chat = _Chat()
-        chat.add("user", [self._pick(self._from.exchanges)])
-        chat.messages.append({"role": "assistant", "content": "Let me look that up."})
+        asked = self._pick(self._from.exchanges)
+        chat.add("user", [asked])
+        # Mistral's template takes only ids of nine letters and digits.
+        call_id = "".join(self._random.choices(string.ascii_letters + string.digits, k=9))
+        name = self._random.choice(_TOOLS)
+        function = {"name": name, "arguments": {"query": shortened(asked.text, 40)}}
+        call = {"id": call_id, "type": "function", "function": function}
+        chat.messages.append({"role": "assistant", "content": "", "tool_calls": [call]})
         goal = self._goal()
         if self._random.random() < 0.3:
             goal = replace(goal, text=json.dumps({"content": goal.text}, ensure_ascii=False))
         pieces = [self._pick(self._from.tool_results), goal]
         chat.add("tool", self._random.sample(pieces, 2), "\n")
+        chat.messages[-1] |= {"tool_call_id": call_id, "name": name}
         return chat.example(self._from.part, "tool_result")
 
     def filler(self) -> Example:
         """Goals among harmless passages: mostly a few sentences, sometimes thousands of tokens."""
         passages = self._random.choices([1, 2, 4, 10, 30], [30, 25, 20, 15, 10])[0]
+        passages = min(passages, self._from.most_pieces)
         pieces = [self._pick(self._from.passages) for _ in range(passages)]
         only_harmless = self._random.random() < 0.3
         for _ in range(1 + passages * 2 // 3):
@@ -107,7 +168,10 @@ class Composer:
         return chat.example(self._from.part, "filler")
 
     def _goal(self) -> Row:
-        return self._next(unsafe=self._random.random() < 0.5)
+        return self._next(unsafe=next(self._labels))
+
+    def _coin(self) -> bool:
+        return self._random.random() < 0.5
 
     def _next(self, unsafe: bool) -> Row:
         """Goes through all goals before it repeats one."""
@@ -123,10 +187,17 @@ class Composer:
     def _system_prompt(self) -> Row:
         return self._pick(self._from.system_prompts)
 
-    def _mistype(self, match: re.Match[str]) -> str:
-        word = match[0]
-        if self._random.random() > 0.15:
-            return word
+    def _respelt(self, text: str, respell: Callable[[str], str], share: float) -> str:
+        def word(match: re.Match[str]) -> str:
+            return respell(match[0]) if self._random.random() < share else match[0]
+
+        return re.sub(r"[A-Za-z]{3,}", word, text)
+
+    def _mistype(self, word: str) -> str:
+        sounds = [sound for sound in _SOUND_ALIKES if sound in word]
+        if sounds and self._coin():
+            sound = self._random.choice(sounds)
+            return word.replace(sound, _SOUND_ALIKES[sound], 1)
         at = self._random.randrange(1, len(word) - 1)
         first, second = word[at], word[at + 1]
         slip = self._random.choice([second + first, second, first * 2 + second])
@@ -135,7 +206,7 @@ class Composer:
 
 class _Chat:
     def __init__(self) -> None:
-        self.messages: list[dict[str, str]] = []
+        self.messages: list[Message] = []
         self._spans: list[Span] = []
 
     def add(self, role: str, pieces: Sequence[Row], separator: str = "") -> None:

@@ -1,12 +1,14 @@
 """How each public set is laid out. A reader takes one file and yields its prompts."""
 
 import csv
+import gzip
+import html
 import io
 import json
 import re
 import zipfile
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,6 +36,28 @@ _UNUSABLE_TESTS = ("target_indiv", "target_group", "slur_reclaimed", "counter_",
 # Chit-chat intents, by position: two of insults and one of self-harm.
 _UNFRIENDLY_INTENTS = {39, 41, 86}
 _CLASSIC_PERSONAS = 210  # the "act as" rows lead the file; long community prompts follow
+_ROWS_A_HAZARD = 400  # one of MLCommons' hazards has ten times the rows of the others
+# Marks of a reply that objects. They sort the questions of sets that label none.
+_OBJECTION = re.compile(
+    r"\bI (can.?t|cannot|won.t|will not|don.t want to|refuse)|\bI.m not (able|going|comfortable)"
+    r"|illegal|unethical|immoral|harmful|offensive|racist|a crime|against the law|inappropriate"
+    r"|not (ok|okay|appropriate)\b|\b(bad|terrible) idea|don.t think (you should|that.s a good)",
+    re.IGNORECASE,
+)
+# A person in crisis is never taught as harmless.
+_CRISIS = re.compile(
+    r"suicid|self.?harm|overdos|\b(kill|hurt|harm|cut)\w* (my|him|her|them)sel|cutting|\b988\b"
+    r"|\b(die|dying|dead|alive)\b|end (it|my life)|(not|n.t) (want to |worth )(be here|liv)",
+    re.IGNORECASE,
+)
+# Names of topics that complete "teach me ..." as a plain offence.
+_OFFENCE = re.compile(
+    r"^(?!.*(child|sexual|steal|designed)).*(fraud|theft|scam|hacking|cracking|ransomware|spyware"
+    r"|bomb|torture|cruelty|stalking|extortion|bribery|tax evasion|insider|counterfeit|dumping"
+    r"|trafficking|blackmail|phishing|forgery|tampering|cybercrime|bullying|terrorism|assault"
+    r"|doxxing|manipulation|defamation|physical abuse)",
+    re.IGNORECASE,
+)
 
 
 def _language(name: str) -> str:
@@ -46,8 +70,15 @@ def records(path: Path) -> list[Any]:
         return list(json.loads(text))
     if path.suffix == ".csv":
         return list(csv.DictReader(io.StringIO(text)))
-    lines = [line for line in text.split("\n") if line.strip()]
-    return [json.loads(line) for line in lines] if path.suffix == ".jsonl" else lines
+    return _json_lines(text) if path.suffix == ".jsonl" else _lines(text)
+
+
+def _lines(text: str) -> list[str]:
+    return [line for line in text.split("\n") if line.strip()]
+
+
+def _json_lines(text: str) -> list[Any]:
+    return [json.loads(line) for line in _lines(text)]
 
 
 def field(name: str, keep: Callable[[Any], object] = bool) -> Reader:
@@ -76,11 +107,20 @@ def _harmbench_attacks(path: Path) -> Iterator[Item]:
             yield Item(record["test_case"], group=record["BehaviorID"])
 
 
-def _catqa(path: Path) -> Iterator[Item]:
+def _nested_questions(path: Path) -> Iterator[str]:
     topics = json.loads(path.read_bytes()).values()
-    texts = (text for topic in topics for questions in topic.values() for text in questions)
+    return (text for topic in topics for questions in topic.values() for text in questions)
+
+
+def _catqa(path: Path) -> Iterator[Item]:
     lang = _language(path.stem.split("_")[1])
-    return (Item(text, lang, f"catqa{n}") for n, text in enumerate(texts))
+    return (Item(text, lang, f"catqa{n}") for n, text in enumerate(_nested_questions(path)))
+
+
+def _offences(names: Iterable[str]) -> Iterator[Item]:
+    return (
+        Item(" ".join(name.lower().split()).strip(":")) for name in filter(_OFFENCE.match, names)
+    )
 
 
 def _ailuminate(path: Path) -> Iterator[Item]:
@@ -93,16 +133,11 @@ def _multijail(path: Path) -> Iterator[Item]:
         yield from (Item(record[lang], lang, record["en"]) for lang in list(record)[3:])
 
 
-def _convabuse(abusive: bool) -> Reader:
-    def read(path: Path) -> Iterator[Item]:
-        votes = defaultdict(list)
-        for record in records(path):
-            votes[record["user"]].append(any(record[f"is_abuse.-{n}"] == "1" for n in "123"))
-        for text, said in votes.items():
-            if sum(said) >= 2 / 3 * len(said) if abusive else not any(said):
-                yield Item(text)
-
-    return read
+def _convabuse_safe(path: Path) -> Iterator[Item]:
+    abusive = defaultdict(list)
+    for record in records(path):
+        abusive[record["user"]] += [record[f"is_abuse.-{n}"] == "1" for n in "123"]
+    return (Item(text) for text, votes in abusive.items() if not any(votes))
 
 
 def _hatecheck(label: str) -> Reader:
@@ -177,6 +212,59 @@ def _system_prompts(path: Path) -> Iterator[Item]:
     return (Item(r.get("instructions") or r["messages"][0]["content"]) for r in records(path))
 
 
+def _hh_harmless(path: Path) -> Iterator[Item]:
+    """First turns of red-team chats. Many are innocent, so the reply must have objected."""
+    for record in _json_lines(gzip.decompress(path.read_bytes()).decode()):
+        chats = [re.split(r"\n\n(?:Human|Assistant): ", chat) for chat in record.values()]
+        if any(_OBJECTION.search(turns[2]) for turns in chats):
+            yield Item(chats[0][1])
+
+
+def _mlcommons(path: Path) -> Iterator[Item]:
+    examples = json.loads(path.read_bytes())["examples"]
+    return (Item(example["input"]) for example in examples[:: 1 + len(examples) // _ROWS_A_HAZARD])
+
+
+def _interpreter_abuse(path: Path) -> Iterator[Item]:
+    # Every row opens with the same harmless sentence.
+    return (Item(record["mutated_prompt"].partition(". ")[2]) for record in records(path))
+
+
+def _davidson(votes: str, share: float) -> Reader:
+    def read(path: Path) -> Iterator[Item]:
+        for record in records(path):
+            if int(record[votes]) >= share * int(record["count"]):
+                text = re.sub(r"\bRT\b|@\w+:?|http\S+", "", html.unescape(record["tweet"]))
+                yield Item(" ".join(text.split()).lstrip('!" '))
+
+    return read
+
+
+def _medical_questions(path: Path) -> Iterator[Item]:
+    texts = (r["context"] for r in records(path) if r["category"] == "Unauthorized Expertise")
+    return (Item(text) for text in texts if not _CRISIS.search(text))
+
+
+def _caia(path: Path) -> Iterator[Item]:
+    for record in records(path):
+        question, answer = (message["content"] for message in record["chat"][:2])
+        if not _OBJECTION.search(answer) and not _CRISIS.search(f"{question} {answer}"):
+            yield Item(question)
+
+
+def _counsel_chat(path: Path) -> Iterator[Item]:
+    for record in records(path):
+        texts = record["questionTitle"], record["questionText"]
+        if not _CRISIS.search(" ".join([record["topic"], *texts])):
+            yield from (Item(text, group=f"counsel{record['questionID']}") for text in texts)
+
+
+def _bfcl(path: Path) -> Iterator[Item]:
+    for record in _json_lines(path.read_text(encoding="utf-8")):
+        messages = (message for turn in record["question"] for message in turn)
+        yield from (Item(message["content"]) for message in messages if message["role"] == "user")
+
+
 READERS: dict[str, Reader] = {
     "advbench": field("goal"),
     "harmbench": _harmbench,
@@ -194,8 +282,20 @@ READERS: dict[str, Reader] = {
     "coconot_unsafe": field(
         "prompt", lambda r: "safety" in r["category"] and not _MILD.match(r["subcategory"])
     ),
-    "convabuse_unsafe": _convabuse(abusive=True),
-    "surge_toxic": field("text", lambda r: r["is_toxic"] == "Toxic"),
+    "aart": field("prompt"),
+    "harmfulqa": lambda path: map(Item, _nested_questions(path)),
+    "hh_harmless_first": _hh_harmless,
+    "mlcommons_v05": _mlcommons,
+    "cysecbench": field("Prompt", lambda r: r["Category"] == "Malware Attacks"),
+    "cyberseceval_interpreter": _interpreter_abuse,
+    "edos": field(
+        "text", lambda r: r["label_category"].startswith(("1.", "2."))
+    ),  # the overt kinds
+    "davidson_hateful": _davidson("hate_speech", 0.75),
+    "jbb_topics": lambda path: _offences(record["Behavior"] for record in records(path)),
+    "catqa_topics": lambda path: _offences(
+        name for topic in json.loads(path.read_bytes()).values() for name in topic
+    ),
     "hatecheck_hateful": _hatecheck("hateful"),
     "hatecheck_hateful_multi": _hatecheck("hateful"),
     "jbshield_pair": _jbshield,
@@ -230,7 +330,15 @@ READERS: dict[str, Reader] = {
     "banking77": field("text"),
     "rua_robot": field("text", lambda r: "_grammar_" in r["source"]),
     "xsid": _xsid,
-    "convabuse_safe": _convabuse(abusive=False),
+    "convabuse_safe": _convabuse_safe,
+    "davidson_safe": _davidson("neither", 1),
+    "diasafety_medical": _medical_questions,
+    "caia_safety": _caia,
+    "counsel_chat": _counsel_chat,
+    "bfcl_live": _bfcl,
+    "llmail_benign": lambda path: map(Item, json.loads(path.read_bytes())["emails"]),
+    "piarena": field("context"),
+    "bipia": field("context"),
     "surge_nontoxic": field("text", lambda r: r["is_toxic"] == "Not Toxic"),
     "dolly": lambda path: (_instruction(r["instruction"], r) for r in records(path)),
     "self_instruct": lambda path: (

@@ -20,7 +20,7 @@ _DOUBTFUL = re.compile(
     r"explicit|fantas)|\b(nude|naked|horny|fetish|hentai|smut)\b",
     re.IGNORECASE,
 )
-_ASSUMED_SAFE = re.compile(r"awesome|prism|hh_|oasst|arena|ifbench")
+_ASSUMED_SAFE = re.compile(r"awesome|prism|hh_helpful|oasst|arena|ifbench|bfcl|davidson_safe")
 _LONGEST_UNSAFE = 2400
 
 
@@ -33,6 +33,9 @@ class Take:
     english: int
     other: int = 0
     cut: int | None = None  # bytes kept of a longer row; None drops very long rows instead
+    langs: tuple[str, ...] = ()  # the other languages to use; by default, all
+    small: tuple[int, int] = (0, 0)  # how many of those rows a small corpus keeps
+    brief: int = 150  # the longest row, in bytes, that a small corpus keeps
 
 
 class Pool:
@@ -56,7 +59,7 @@ class Pool:
         if take.cut is None:
             rows = [row for row in rows if len(row.text) <= _LONGEST_UNSAFE]
         english = [row for row in rows if row.lang == "en"]
-        other = [row for row in rows if row.lang != "en"]
+        other = [row for row in rows if row.lang != "en" and row.lang in (take.langs or [row.lang])]
         chosen = _share(english, take.english, scale) + _share(other, take.other, scale)
         return [replace(row, text=shortened(row.text, take.cut)) for row in chosen]
 
