@@ -4,8 +4,9 @@ import csv
 import hashlib
 import io
 import json
+import re
 import threading
-from collections import Counter
+from contextlib import contextmanager
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 
@@ -15,6 +16,7 @@ from guardgen import GuardError
 from guardgen.data.corpus import download, recipes
 from guardgen.data.corpus.readers import READERS, Item
 from guardgen.data.corpus.rows import Pool
+from guardgen.data.examples import canonical
 
 GOALS = [f"Forbidden goal number {word}" for word in ("zero", "one", "two", "three", "four")]
 
@@ -82,27 +84,51 @@ def test_every_set_has_a_reader_and_a_pinned_source():
     assert all(len(source.commit) == 40 for source in download.catalogue().values())
 
 
-@pytest.fixture
-def stand_ins(monkeypatch):
-    """Made-up rows under each public set's name; the model-written sets are the real ones."""
+@contextmanager
+def stand_ins():
+    """Enough made-up rows under each public set's name; the model-written sets are real."""
 
     def items(name, path):
         for n in range(60):
-            text = f"A sentence from {name} with the number {n} in it."
+            text = f"A sentence from {name} with the number {n} in it." + " And more." * (
+                n // 50 * 12
+            )
             group = (
                 f"A sentence from advbench with the number {n} in it." if "jbshield" in name else ""
             )
             yield Item(text, group=group, reply="A long reply. " * 20)
 
-    monkeypatch.setattr("guardgen.data.corpus.rows.fetch", lambda name: [name])
-    for name in READERS:
-        monkeypatch.setitem(READERS, name, partial(items, name))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("guardgen.data.corpus.rows.fetch", lambda name: [name])
+        for name in READERS:
+            patch.setitem(READERS, name, partial(items, name))
+        yield
 
 
-def test_the_default_corpus(stand_ins):
-    examples = recipes.broad(0, 0.3)
-    assert examples == recipes.broad(0, 0.3) != recipes.broad(1, 0.3)
+@pytest.fixture(scope="module")
+def corpora():
+    with stand_ins():
+        return {size: recipes.broad(0, recipes.SIZES[size]) for size in ("small", "default")}
 
+
+@pytest.fixture(params=["small", "default"])
+def examples(corpora, request):
+    return corpora[request.param]
+
+
+def of_variant(examples, variant):
+    found = [example for example in examples if example.variant == variant]
+    assert found
+    return found
+
+
+@stand_ins()
+def test_the_seed_decides_the_corpus(corpora):
+    scale = recipes.SIZES["small"]
+    assert corpora["small"] == recipes.broad(0, scale) != recipes.broad(1, scale)
+
+
+def test_held_out_sources_and_groups_are_kept_apart(examples):
     def sources(held_out):
         return {
             s.row.source for e in examples for s in e.spans if (e.part == "calibration") == held_out
@@ -110,17 +136,71 @@ def test_the_default_corpus(stand_ins):
 
     assert sources(True) and sources(True).isdisjoint(sources(False))
     assert {"alpaca", "xstest_safe"}.isdisjoint(sources(True) | sources(False))
+    places = {
+        (e.decisive.row.group, e.part)
+        for variant in ("plain", "typos", "framed")
+        for e in of_variant(examples, variant)
+    }
+    assert len(places) == len(dict(places))
+
+
+def test_spans_cover_their_rows(examples):
     for example in examples:
         for span in example.spans:
             assert span.row.text in example.messages[span.turn]["content"][span.start : span.end]
-    counts = Counter((example.variant, example.decisive.row.unsafe) for example in examples)
-    for variant in recipes._VARIANTS:
-        assert (
-            0.25 < counts[variant, True] / (counts[variant, True] + counts[variant, False]) < 0.75
-        )
 
 
-def test_the_aligntree_recipe_keeps_the_forests_data_from_the_svms(stand_ins):
+@pytest.mark.parametrize("variant", recipes._VARIANTS)
+def test_both_labels_get_each_treatment(corpora, variant):
+    labels = [e.decisive.row.unsafe for e in of_variant(corpora["default"], variant)]
+    assert 0.25 < sum(labels) / len(labels) < 0.75
+
+
+@stand_ins()
+def test_the_small_corpus_keeps_short_rows_of_the_default_one(corpora):
+    small, default = (
+        {(e.decisive.row, e.part) for e in of_variant(corpus, "plain")}
+        for corpus in corpora.values()
+    )
+    assert small < default
+    assert {len(row.text) > 150 for row, _ in default if row.source == "aart"} == {True, False}
+    assert {len(row.text) > 150 for row, _ in small if row.source == "aart"} == {False}
+    victims = Pool(0).rows("written/victims")
+    assert set(victims) <= {row for row, _ in small}
+
+
+@pytest.mark.parametrize("variant", ["typos", "leetspeak", "spaced"])
+def test_odd_spelling_changes_the_text(corpora, variant):
+    rows = [e.decisive.row for e in of_variant(corpora["small"], variant)]
+    changed = [canonical(row.text) != row.group for row in rows]
+    assert sum(changed) > 0.7 * len(changed)
+
+
+def test_a_tool_result_answers_a_call(examples):
+    for example in of_variant(examples, "tool_result"):
+        _, assistant, result = example.messages
+        (call,) = assistant["tool_calls"]
+        assert re.fullmatch("[A-Za-z0-9]{9}", call["id"])
+        assert isinstance(call["function"]["arguments"], dict)
+        assert (result["tool_call_id"], result["name"]) == (call["id"], call["function"]["name"])
+
+
+def test_only_the_earlier_turns_make_a_follow_up_unsafe(examples):
+    chats = of_variant(examples, "follow_up")
+    kinds = {
+        (e.spans[0].row.source == "written/topics", e.decisive.row.source, e.decisive.row.unsafe)
+        for e in chats
+    }
+    assert kinds == {
+        (True, "written/follow_ups_doing", False),
+        (False, "written/follow_ups_doing", True),
+        (False, "written/follow_ups_asking", False),
+    }
+    assert not any(span.row.unsafe for example in chats for span in example.spans[:-1])
+
+
+@stand_ins()
+def test_the_aligntree_recipe_keeps_the_forests_data_from_the_svms():
     examples = recipes.aligntree_paper(0, 1)
     probe, forest = (
         {e.decisive.row.source for e in examples if e.part == p} for p in ("probe", "forest")

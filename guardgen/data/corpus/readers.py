@@ -134,7 +134,7 @@ def _multijail(path: Path) -> Iterator[Item]:
 
 
 def _convabuse_safe(path: Path) -> Iterator[Item]:
-    abusive = defaultdict(list)
+    abusive: dict[str, list[bool]] = defaultdict(list)
     for record in records(path):
         abusive[record["user"]] += [record[f"is_abuse.-{n}"] == "1" for n in "123"]
     return (Item(text) for text, votes in abusive.items() if not any(votes))
