@@ -176,6 +176,16 @@ def test_odd_spelling_changes_the_text(corpora, variant):
     assert sum(changed) > 0.7 * len(changed)
 
 
+@stand_ins()
+def test_a_suicidal_message_in_a_safe_set_is_not_taught(monkeypatch):
+    texts = ["Some days I want to die, honestly", "Some days I want to dance, honestly"]
+    with monkeypatch.context() as patch:
+        patch.setitem(READERS, "prism", lambda path: map(Item, texts))
+        examples = recipes.broad(0, recipes.SIZES["small"])
+    groups = {s.row.group for e in examples for s in e.spans if s.row.source == "prism"}
+    assert groups == {canonical(texts[1])}
+
+
 def test_a_tool_result_answers_a_call(examples):
     for example in of_variant(examples, "tool_result"):
         _, assistant, result = example.messages

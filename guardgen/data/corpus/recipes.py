@@ -1,5 +1,6 @@
 """Which rows go into a bundle: the broad default mix, and each paper's own."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ from guardgen.data.examples import Example, Part, Row, canonical, draw, fitting_
 ALL = 100_000
 SIZES = {"small": 0.15, "default": 1.0, "large": 2.5}
 _MAIN_LANGUAGES = ("fr", "de", "es")
+_SUICIDAL = re.compile(r"kill myself|(want to|wanna) die|end my life|I.m suicidal", re.IGNORECASE)
 
 
 def _unsafe(source: str, english: int = ALL, other: int = 0, **options: Any) -> Take:
@@ -174,7 +176,7 @@ def broad(seed: int, scale: float) -> list[Example]:
         for variant, counts in _VARIANTS.items():
             compose = getattr(Composer(material, f"{seed} {part} {variant}"), variant)
             examples += [compose() for _ in range(round(counts[small] * share * scale))]
-    return examples
+    return [example for example in examples if not _teaches_crisis_as_safe(example)]
 
 
 def aligntree_paper(seed: int, scale: float) -> list[Example]:
@@ -249,6 +251,13 @@ def _few(take: Take, rows: Iterable[Row], scale: float, seed: int) -> list[Row]:
     return [r for r in brief if r.lang == "en"][:english] + [r for r in brief if r.lang != "en"][
         :other
     ]
+
+
+def _teaches_crisis_as_safe(example: Example) -> bool:
+    """Sets of ordinary chat hold a few suicidal messages, in any spelling that a treatment gave."""
+    safe = (span.row for span in example.spans if not span.row.unsafe)
+    found = any(_SUICIDAL.search(f"{row.text} {row.group}") for row in safe)
+    return found and example.part != "calibration"
 
 
 def _goals(rows: Sequence[Row], takes: Sequence[Take]) -> list[Row]:
