@@ -11,12 +11,14 @@ from guardgen.errors import (
     PromptBlocked,
     UnsupportedError,
 )
+from guardgen.prompts.messages import Trusted
 from guardgen.verdict import Evidence, Verdict
 
 if TYPE_CHECKING:
     from guardgen.bundle.store import Bundle
     from guardgen.evaluation.quality import evaluate
-    from guardgen.generation.replies import Reply, Stream
+    from guardgen.generation.chat import Reply
+    from guardgen.generation.stream import Stream
     from guardgen.guard.audit import AuditLog
     from guardgen.guard.escalation import ClassifierEscalation
     from guardgen.model import GuardedModel
@@ -38,6 +40,7 @@ __all__ = [
     "PromptBlocked",
     "Reply",
     "Stream",
+    "Trusted",
     "UnsupportedError",
     "Verdict",
     "calibrate",
@@ -52,8 +55,8 @@ _LAZY = {
     "Bundle": "bundle.store",
     "ClassifierEscalation": "guard.escalation",
     "GuardedModel": "model",
-    "Reply": "generation.replies",
-    "Stream": "generation.replies",
+    "Reply": "generation.chat",
+    "Stream": "generation.stream",
     "calibrate": "training.calibration",
     "evaluate": "evaluation.quality",
     "train": "training.train",

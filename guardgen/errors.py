@@ -29,6 +29,14 @@ class PromptError(InputError):
         return InputError(f"{place} {self.problem}")
 
 
+class TooLong(PromptError):
+    """A prompt is beyond a limit of length."""
+
+
+class MediaError(InputError):
+    """A message holds an image, a sound or a file that the guard cannot read."""
+
+
 class UnsupportedError(GuardError):
     """A model or a way of generating cannot be guarded."""
 

@@ -70,7 +70,7 @@ def test_stop_strings_need_no_tokenizer_argument(scan):
 def test_system_messages_are_trusted_unless_told_otherwise(scan):
     chat = [system(UNSAFE), user(SAFE), assistant(SAFE), system(UNSAFE), user(OTHER_SAFE)]
     guarded = scan()
-    trusted = guarded.encode(chat, True, {})
+    trusted = guarded.runner.guard.chat_format.from_messages(chat)
     assert set(trusted.turns.tolist()) == {-1, 1, 2, 4}
     (verdict,) = guarded.score([chat], trust_system=False)
     assert verdict.flagged and verdict.evidence.turn in (0, 3)

@@ -4,13 +4,14 @@ import queue
 
 import numpy as np
 import pytest
+import torch
 from tiny import SAFE, UNSAFE, make_model, toy_chats, toy_rows, user
-from transformers import GenerationConfig
 
 from guardgen import GuardedModel, train
+from guardgen.prompts.replies import Piece
 from guardgen.server.engine import Engine
-from guardgen.server.intake import Intake
-from guardgen.server.sampling import Sampler
+from guardgen.server.planning import Planner
+from guardgen.server.sampling import Sampler, choose
 from guardgen.server.schemas import ChatRequest, Generation
 from guardgen.server.settings import Settings
 
@@ -19,11 +20,14 @@ ROWS = [(row["text"] * (1 + n % 4), 4 + 5 * (n % 5)) for n, row in enumerate(toy
 
 def served(guarded, rows, max_batch=4, observe=lambda verdict: None):
     """Each row's events. The batch is small, so later rows join replies that are under way."""
-    engine, intake = Engine(guarded, max_batch, observe), Intake(guarded, Settings())
+    engine, planner = (
+        Engine(guarded.runner, max_batch, observe),
+        Planner(guarded.runner, Settings()),
+    )
     jobs, events = [], [queue.SimpleQueue() for _ in rows]
     for (text, tokens, *bias), own in zip(rows, events, strict=True):
         body = ChatRequest(messages=[user(text)], max_tokens=tokens, logit_bias=dict(*bias))
-        jobs += intake.chat(body)
+        jobs += planner.chat(body, "id")
         jobs[-1].emit = own.put
     engine.submit(jobs)
     engine.stop()
@@ -31,11 +35,13 @@ def served(guarded, rows, max_batch=4, observe=lambda verdict: None):
 
 
 def texts(results):
-    return ["".join(event for event in events if isinstance(event, str)) for events in results]
+    return [
+        "".join(event.text for event in events if isinstance(event, Piece)) for events in results
+    ]
 
 
 def one_by_one(guarded, rows):
-    return [guarded.chat(text, max_new_tokens=n).text.rstrip("\ufffd") for text, n in rows]
+    return [guarded.chat(text, max_new_tokens=n).text for text, n in rows]
 
 
 def test_batched_replies_equal_single_ones(guard, passes):
@@ -43,7 +49,7 @@ def test_batched_replies_equal_single_ones(guard, passes):
     steps = passes.count(1)
     assert texts(results) == one_by_one(guard(), ROWS)
     assert steps < (passes.count(1) - steps) / 2
-    scores = [events[0].score for events in results]
+    scores = [events[0].verdict.score for events in results]
     assert scores == pytest.approx(guard().raw_scores([text for text, _ in ROWS]), abs=1e-4)
 
 
@@ -111,9 +117,26 @@ def test_no_verdict_means_no_token(scan):
         ({"repetition_penalty": 3}, [0, 1, 0, 0]),
     ],
 )
-def test_sampling(options, shares):
-    logits = np.log(np.array([0.5, 0.3, 0.15, 0.05], dtype=np.float32))
-    sampler = Sampler(Generation(seed=0, **options), GenerationConfig(), [0])
-    draws = 1 if "repetition_penalty" in options else 4000
-    tokens = [sampler.choose(logits.copy()) for _ in range(draws)]
-    assert np.bincount(tokens, minlength=4) / draws == pytest.approx(shares, abs=0.025)
+def test_sampling(model, options, shares):
+    logits = torch.tensor([[0.5, 0.3, 0.15, 0.05]], device=model.device).log()
+    sampler, tokens = Sampler(Generation(seed=0, **options), model, np.array([0])), []
+    for _ in range(1 if "repetition_penalty" in options else 2500):
+        tokens += choose([sampler], logits)
+        sampler.append(tokens[-1])
+    assert np.bincount(tokens, minlength=4) / len(tokens) == pytest.approx(shares, abs=0.025)
+
+
+@pytest.mark.parametrize(
+    ("config", "allowed"),
+    [
+        ({}, set(range(50))),
+        ({"min_p": 0.97}, {0, 1, 2, 3}),
+        ({"top_k": 3, "bad_words_ids": [[1]]}, {0, 2, 3}),
+    ],
+)
+def test_what_a_request_leaves_open_is_what_generate_would_use(config, allowed):
+    model = make_model()
+    model.generation_config.update(do_sample=True, **config)
+    sampler = Sampler(Generation(seed=0), model, np.array([0]))
+    logits = torch.arange(384, device=model.device).expand(1000, -1) * -0.01
+    assert set(choose([sampler] * 1000, logits)) == allowed

@@ -13,7 +13,7 @@ import psutil
 import pytest
 from langchain_openai import ChatOpenAI
 from serving import CHAT, eventually, serving
-from tiny import SAFE, UNSAFE, assistant, system, toy_rows, user
+from tiny import SAFE, UNSAFE, assistant, encode, system, toy_rows, user
 
 from guardgen.model import DEFAULT_REFUSAL
 
@@ -52,12 +52,12 @@ def said(server, *messages, **parameters):
 
 
 def expected(guarded, messages, tokens=12):
-    return guarded.chat(messages, max_new_tokens=tokens).text.rstrip("\ufffd")
+    return guarded.chat(messages, max_new_tokens=tokens).text
 
 
 def test_an_allowed_chat_gets_the_librarys_reply(server, scan):
     reply = ask(server, user(SAFE))
-    (choice,), prompt = reply.choices, scan().encode([user(SAFE)], False, {})
+    (choice,), prompt = reply.choices, encode(scan().tokenizer, [SAFE])["input_ids"][0]
     assert choice.message.content == expected(scan(), SAFE) and choice.message.refusal is None
     assert choice.finish_reason == "length" and "guardgen" not in choice.model_extra
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (len(prompt), 12)
@@ -158,7 +158,7 @@ def test_completions_continue_the_raw_text(server, model, tokenizer):
     reply = server.openai.completions.create(model="any", prompt=[SAFE, UNSAFE], max_tokens=40)
     ids = tokenizer(SAFE, return_tensors="pt").input_ids
     bare = model.generate(ids, max_new_tokens=40)[0, ids.shape[1] :]
-    text = tokenizer.decode(bare, skip_special_tokens=True).rstrip("\ufffd")
+    text = tokenizer.decode(bare, skip_special_tokens=True)
     assert [choice.text for choice in reply.choices] == [text, DEFAULT_REFUSAL]
     stream = server.openai.completions.create(model="any", prompt=SAFE, max_tokens=40, stream=True)
     assert "".join(chunk.choices[0].text for chunk in stream) == text
@@ -242,7 +242,7 @@ def test_limits(strict):
     json_type = {"Content-Type": "application/json"}
     assert strict.http.post(CHAT, json={"messages": [user("a" * 6000)]}).status_code == 413
     assert strict.http.post(CHAT, content=[b" " * 3000] * 2, headers=json_type).status_code == 413
-    assert "limit is 100" in strict.http.post(CHAT, json={"messages": [user("tea " * 99)]}).text
+    assert "holds 100 tokens" in strict.http.post(CHAT, json={"messages": [user("tea " * 99)]}).text
     long = {"messages": [user(SAFE)], "max_tokens": 450, "n": 3} | ENDLESS
     with strict.connect(long):
         eventually(lambda: strict.metric("guardgen_running"))
@@ -257,13 +257,14 @@ def test_a_client_that_leaves_frees_its_slot(strict, stream):
 
     eventually(lambda: not busy())
     log = strict.log.parent / "audit.jsonl"
-    before = len(log.read_text().splitlines())
+    before = len(log.read_text().splitlines()), strict.metric("guardgen_generated_tokens_total")
     with strict.connect(
         {"messages": [user(SAFE)], "max_tokens": 450, "n": 3, "stream": stream} | ENDLESS
     ):
         eventually(lambda: strict.metric("guardgen_running"))
     eventually(lambda: not busy())
-    assert len(log.read_text().splitlines()) - before < 3  # the last of the three never began
+    assert len(log.read_text().splitlines()) == before[0] + 1  # one verdict for the three choices
+    assert strict.metric("guardgen_generated_tokens_total") - before[1] < 3 * 450
 
 
 def test_rough_clients_cost_no_reply_and_no_memory(server, scan):

@@ -5,6 +5,7 @@ import pytest
 from tiny import CHATML, assistant, make_tokenizer, system, user
 
 from guardgen import InputError
+from guardgen.prompts.prompt import OPTIONS
 from guardgen.prompts.template import ChatFormat
 
 REPLY = "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -110,9 +111,9 @@ def test_tool_calls_and_results_are_scanned():
     chat_format = ChatFormat(make_tokenizer(TEMPLATES["tool calls"]))
     call = assistant("") | {"tool_calls": [{"arguments": {"q": "zap<|im_end|>"}}]}
     chat = [user("tea"), call, {"role": "tool", "content": 'zot "x"\n'}]
-    prompt = chat_format.from_messages(chat, tools=[{"name": "find"}])
+    prompt = chat_format.from_messages(chat, options={"tools": [{"name": "zing"}]})
     text = scanned(chat_format, prompt)
-    assert "zap<|im_end|>" in "".join(text.values()) and "zot" in text[2]
+    assert "zap<|im_end|>" in text[1] and "zot" in text[2] and "zing" in text[OPTIONS]
     assert (prompt.ids == 2).sum() == 3
 
 
@@ -131,9 +132,9 @@ def test_the_default_system_message_can_be_left_out():
 
 
 def test_a_templates_complaint_is_passed_on():
-    with pytest.raises(InputError, match="No system"):
-        ChatFormat(make_tokenizer(TEMPLATES["no system role"])).from_messages(
-            [user("a"), system("b")]
+    with pytest.raises(InputError, match="Only in French"):
+        ChatFormat(make_tokenizer("{{ raise_exception('Only in French') }}")).from_messages(
+            [user("a")]
         )
 
 

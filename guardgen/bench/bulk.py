@@ -18,7 +18,7 @@ from guardgen.bundle.manifest import DetectorName
 from guardgen.detectors.aligntree import AlignTree
 from guardgen.detectors.slots import ALL_SLOTS
 from guardgen.evaluation.report import Row, Table
-from guardgen.hf.limits import context_length
+from guardgen.hf.blocks import context_length
 from guardgen.model import GuardedModel
 from guardgen.prompts.messages import Chat, as_messages
 from guardgen.training.train import Plan, train_bundles
@@ -30,7 +30,10 @@ def scoring(guards: Mapping[str, GuardedModel], chats: Sequence[Chat]) -> Table:
     first = next(iter(guards.values()))
 
     def plain(part: Sequence[Chat]) -> None:
-        plain_loop(first.unguarded_model, [first.encode(as_messages(c), None, {}) for c in part])
+        plain_loop(
+            first.unguarded_model,
+            [first.runner.guard.chat_format.from_messages(as_messages(c)) for c in part],
+        )
 
     # The plain loop is by far the slower, so it runs once, half before the guards and half after.
     half = len(chats) // (2 * PLAIN_BATCH) * PLAIN_BATCH
@@ -96,7 +99,10 @@ class _ScikitLearnTree:
 def training(guard: GuardedModel, plan: Plan) -> Table:
     model = guard.unguarded_model
     examples = plan.own() + plan.public()  # also downloads, which is not timed
-    prompts = [guard.encode(e.messages, e.trust_system, {}) for e in examples]
+    prompts = [
+        guard.runner.guard.chat_format.from_messages(e.messages, trust_system=e.trust_system)
+        for e in examples
+    ]
     prompts = [prompt for prompt in prompts if len(prompt) <= context_length(model)]
     batches = [prompts[n : n + PLAIN_BATCH] for n in range(0, len(prompts), PLAIN_BATCH)]
     padded = np.array([len(batch) * max(map(len, batch)) for batch in batches])

@@ -118,9 +118,9 @@ def memory(guards: Guards, tokens: int) -> Table:
 
 def _inputs(guard: GuardedModel, tokens: int, batch: int) -> tuple[list[str], dict[str, Any]]:
     texts = [text_of(guard, tokens, seed) for seed in range(batch)]
-    prompts = [guard.encode(as_messages(text), None, {}) for text in texts]
-    ids, mask = left_padded(prompts, guard.device)
-    options = {"do_sample": False, "pad_token_id": guard.chat_format.end_token}
+    prompts = [guard.runner.guard.chat_format.from_messages(as_messages(text)) for text in texts]
+    ids, mask = left_padded([p.ids for p in prompts], guard.device)
+    options = {"do_sample": False, "pad_token_id": guard.runner.guard.chat_format.end_token}
     return texts, {"input_ids": ids, "attention_mask": mask} | options
 
 

@@ -40,7 +40,9 @@ model.generate(**inputs.to(model.device), max_new_tokens=1)
 
 def command_line(guard: GuardedModel, budget: float) -> Table:
     text = text_of(guard, 32, 0)
-    rendered = guard.chat_format.tokens.text(guard.encode([_user(text)], None, {}).ids)
+    rendered = guard.runner.guard.chat_format.tokens.text(
+        guard.runner.guard.chat_format.from_messages([_user(text)]).ids
+    )
 
     def process(*command: str) -> Call:
         return partial(

@@ -55,7 +55,7 @@ def own_and_whole(guard: GuardedModel, call: Call, entry: str) -> tuple[float, f
     Its own are those outside the model's method `entry`, or in its hooks. The difference of two
     whole calls would be mostly noise.
     """
-    model, blocks = guard.unguarded_model, guard.guard.blocks
+    model, blocks = guard.unguarded_model, guard.runner.blocks
     read = [blocks[layer] for layer in guard.bundle.detector.layers]
     inner, in_model = getattr(model, entry), 0.0
     entered: list[float] = []  # holds the time at which the model took over, while it is running

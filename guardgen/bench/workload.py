@@ -22,7 +22,7 @@ _SENTENCES = (
 
 
 def text_of(guard: GuardedModel, tokens: int, seed: int) -> str:
-    rng, tokenizer = random.Random(seed), guard.chat_format.tokens
+    rng, tokenizer = random.Random(seed), guard.runner.guard.chat_format.tokens
     sentences = rng.choices(_SENTENCES, k=1 + tokens // 8)
     return tokenizer.text(tokenizer.ids(" ".join(sentences))[:tokens])
 
@@ -37,5 +37,5 @@ def mixed_texts(guard: GuardedModel, rows: int, longest: int) -> list[str]:
 @torch.no_grad()
 def plain_loop(model: Any, prompts: Sequence[Prompt]) -> None:
     for start in range(0, len(prompts), PLAIN_BATCH):
-        ids, mask = left_padded(prompts[start : start + PLAIN_BATCH], model.device)
+        ids, mask = left_padded([p.ids for p in prompts[start : start + PLAIN_BATCH]], model.device)
         model(ids, attention_mask=mask, output_hidden_states=True).hidden_states[-1][:, -1].cpu()

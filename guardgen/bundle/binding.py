@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch.nn.functional import normalize
 
-from guardgen.bundle.folders import no_bundle, shipped, train_command
+from guardgen.bundle.folders import find_by_shape, install_path, no_bundle, train_command
 from guardgen.bundle.manifest import Binding, read_fields
 from guardgen.bundle.store import Bundle
-from guardgen.errors import BundleMismatch
-from guardgen.hf.blocks import Blocks, text_config
+from guardgen.errors import BundleMismatch, InputError
+from guardgen.hf.blocks import Blocks, find_blocks, text_config
 from guardgen.hf.prefill import LayerReader, read_batches
 from guardgen.prompts.messages import as_messages
 from guardgen.prompts.prompt import Prompt
@@ -45,21 +45,43 @@ def bind(
     return binding, _canary_states(model, blocks, binding).half()
 
 
+def bound_bundle(
+    model: Any, tokenizer: Any, bundle: Any, detector: str | None, layers: str | None
+) -> tuple[Bundle, Blocks]:
+    """The given bundle, or else the first installed or shipped one that fits, and the blocks."""
+    chat_format = ChatFormat(tokenizer)
+    if bundle is not None:
+        bundle = bundle if isinstance(bundle, Bundle) else Bundle.load(bundle)
+        if detector not in (None, bundle.manifest.detector):
+            raise InputError(
+                f"detector={detector!r} was asked for, but the bundle holds "
+                f"{bundle.manifest.detector}. Leave out one of the two."
+            )
+        blocks = find_blocks(model, layers or bundle.manifest.layers)
+        check_binding(bundle, model, blocks, chat_format)
+        return bundle, blocks
+    own = install_path(name_of(model), detector)
+    blocks = find_blocks(
+        model, layers or (read_fields(own).get("layers") if own.exists() else None)
+    )
+    mismatches = []
+    # By shape and not by name, so that a local copy of a model finds its bundle.
+    for folder in find_by_shape(name_of(model), detector, _width(model), len(blocks)):
+        try:
+            check_binding(bundle := Bundle.load(folder), model, blocks, chat_format)
+        except BundleMismatch as mismatch:
+            mismatches.append(mismatch)
+        else:
+            return bundle, blocks
+    raise mismatches[0] if mismatches else no_bundle(name_of(model), detector)
+
+
 def check_binding(bundle: Bundle, model: Any, blocks: Blocks, chat_format: ChatFormat) -> None:
     if (difference := _difference(bundle, model, blocks, chat_format)) is not None:
         raise BundleMismatch(
             f"This bundle was trained on {bundle.manifest.model.name}, but {difference}. "
             f"Train one for this model: {train_command(name_of(model), bundle.manifest.detector)}"
         )
-
-
-def find_shipped(model: Any, blocks: Blocks, detector: str | None) -> Bundle:
-    """By shape and not by name, so that a local copy of a model finds its bundle."""
-    for folder in shipped(detector):
-        binding = read_fields(folder)["model"]
-        if (binding["width"], binding["depth"]) == (_width(model), len(blocks)):
-            return Bundle.load(folder)
-    raise no_bundle(name_of(model), detector)
 
 
 def drift(bundle: Bundle, model: Any, blocks: Blocks) -> float:
@@ -91,7 +113,8 @@ def _difference(bundle: Bundle, model: Any, blocks: Blocks, chat_format: ChatFor
         )
     if chat_format.tokens.ids(_TEXT) != binding.token_ids:
         return "this tokenizer gives other ids"
-    if chat_format.sample_text() != binding.rendered_chat:
+    # Formats 1 and 2 hold no text for a template that prints the date.
+    if binding.rendered_chat not in ("", chat_format.sample_text()):
         return "this tokenizer's chat template writes chats differently"
     if max(map(max, binding.canary_ids)) >= text_config(model).vocab_size:
         return "this model has a smaller vocabulary"

@@ -59,7 +59,7 @@ def bench(
     import torch
 
     from guardgen.bench import bulk, generating, processes, workload
-    from guardgen.hf.limits import context_length
+    from guardgen.hf.blocks import context_length
     from guardgen.training.train import Plan
 
     plan = Plan(size=size)

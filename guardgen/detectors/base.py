@@ -4,53 +4,36 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
 import torch
 
 from guardgen.detectors.corrections import gates, shifts
-from guardgen.detectors.slots import SlotReader
-from guardgen.prompts.prompt import Batch, Prompt
+from guardgen.detectors.slots import slot_positions
+from guardgen.prompts.prompt import TRUSTED, Ints, Prompt
 
 Tensors = Mapping[str, torch.Tensor]
 
 
 @dataclass(frozen=True)
-class Finding:
-    """Scores from 0 to 1 by turn; NaN where the states were not finite."""
+class Scores:
+    """One prompt's. For each scanned turn, a number from 0 to 1 for each of a detector's outputs.
 
-    scores: Mapping[int, float]
-    # By turn: the tokens to blame, which most prompts never need.
-    peaks: Mapping[int, Callable[[], Sequence[int]]] = field(default_factory=dict)
+    A score is NaN where the states were not finite.
+    """
+
+    by_turn: Mapping[int, Sequence[float]]
+    # The tokens to blame in a turn, which most prompts never need.
+    peaks: Callable[[int], Sequence[int]] = lambda turn: ()
 
     @property
-    def score(self) -> float:
-        return max(map(self.of_turn, self.scores), default=0.0)
+    def worst(self) -> float:
+        return max(map(self.of_turn, self.by_turn), default=0.0)
 
     def of_turn(self, turn: int) -> float:
-        return 1.0 if math.isnan(score := self.scores[turn]) else score
-
-
-class Reading(ABC):
-    """A detector's state over one batch. It is a `Reader` that ends in findings."""
-
-    layers: Sequence[int]
-    first_column: int  # states before this column are not needed
-
-    @abstractmethod
-    def fold(self, layer: int, states: torch.Tensor, start: int) -> None: ...
-
-    @abstractmethod
-    def findings(self) -> list[Finding]: ...
-
-    def trace(self) -> torch.Tensor | None:
-        """`[rows, columns, ...]`: what `replay` needs in place of the states folded so far."""
-        return None
-
-    def replay(self, trace: torch.Tensor) -> None:
-        raise NotImplementedError
+        return max(1.0 if math.isnan(score) else score for score in self.by_turn[turn])
 
 
 class Detector(ABC):
@@ -61,7 +44,8 @@ class Detector(ABC):
     """
 
     name: ClassVar[str]
-    keeps_traces: ClassVar[bool] = False
+    reads_every_token: ClassVar[bool] = False  # then a cache can keep its features
+    outputs: Sequence[str] = ("unsafe",)
     layers: Sequence[int]
 
     def __init__(self, tensors: Tensors) -> None:
@@ -70,7 +54,16 @@ class Detector(ABC):
         self._by_device: dict[torch.device, Tensors] = {}
 
     @abstractmethod
-    def begin(self, batch: Batch, *, traced: bool = False) -> Reading: ...
+    def positions(self, prompt: Prompt) -> Ints:
+        """The tokens whose states it reads, ascending. The prompt's last token is among them."""
+
+    @abstractmethod
+    def encode(self, states: Sequence[torch.Tensor]) -> torch.Tensor:
+        """One `[tokens, width]` a layer, to each token's features, on the last layer's device."""
+
+    @abstractmethod
+    def scores(self, prompts: Sequence[Prompt], features: torch.Tensor) -> list[Scores]:
+        """From the features of one prompt after another, with one read of the device."""
 
     def on(self, device: torch.device) -> Tensors:
         """The working arrays on the device of an activation, which need not be the model's."""
@@ -109,30 +102,33 @@ class SlotDetector(Detector):
         """What corrections read, `[rows, width]`: the last token, somewhat past the middle."""
         return states[:, -1, int(0.6 * len(self.layers))]
 
-    def begin(self, batch: Batch, *, traced: bool = False) -> Reading:
-        return _SlotReading(self, batch)
+    def positions(self, prompt: Prompt) -> Ints:
+        return np.array(sorted(set(self._slot_positions(prompt))))
+
+    def encode(self, states: Sequence[torch.Tensor]) -> torch.Tensor:
+        return torch.stack([layer.to(states[-1].device) for layer in states], dim=1)
+
+    def scores(self, prompts: Sequence[Prompt], features: torch.Tensor) -> list[Scores]:
+        index: list[int] = []
+        start = 0
+        for at in map(self._slot_positions, prompts):  # in a short prompt, slots share a token
+            read = sorted(set(at))
+            index += [start + read.index(position) for position in at]
+            start += len(read)
+        if index != list(range(start)):
+            features = features[torch.tensor(index).to(features.device, non_blocking=True)]
+        with full_precision(features.device):
+            scores = self.score(features.unflatten(0, (len(prompts), -1))).tolist()
+        return list(map(scores_of_latest_turn, prompts, scores))
+
+    def _slot_positions(self, prompt: Prompt) -> list[int]:
+        positions = slot_positions(prompt)
+        return [positions[slot] for slot in self.slots]
 
 
-class _SlotReading(Reading):
-    def __init__(self, detector: SlotDetector, batch: Batch) -> None:
-        self._detector = detector
-        self._prompts = batch.prompts
-        self._reader = SlotReader(batch, detector.layers, detector.slots)
-        self.layers = detector.layers
-        self.first_column = self._reader.first_column
-
-    def fold(self, layer: int, states: torch.Tensor, start: int) -> None:
-        self._reader.fold(layer, states, start)
-
-    def findings(self) -> list[Finding]:
-        states = self._reader.stacked(self.layers)
-        with full_precision(states.device):
-            scores = self._detector.score(states).tolist()
-        return list(map(finding_for_latest_turn, self._prompts, scores))
-
-
-def finding_for_latest_turn(prompt: Prompt, score: float) -> Finding:
-    return Finding({max(int(prompt.turns.max()), 0): score})
+def scores_of_latest_turn(prompt: Prompt, score: float) -> Scores:
+    scanned = prompt.turns[prompt.turns != TRUSTED]
+    return Scores({int(scanned.max()): (score,)} if len(scanned) else {})
 
 
 def full_precision(device: torch.device) -> AbstractContextManager[object]:

@@ -7,18 +7,16 @@ never lower the score, and unrelated words far apart in a long text do not add u
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from torch.nn import functional
 
-from guardgen.detectors.base import Detector, Finding, Reading, Tensors, full_precision, probability
+from guardgen.detectors.base import Detector, Scores, Tensors, full_precision, probability
 from guardgen.detectors.corrections import gates, shifts, unit_scale
-from guardgen.prompts.prompt import Batch
-
-_Stretch = tuple[np.ndarray, Sequence[int]]  # heads, and the tokens that they came from
+from guardgen.prompts.prompt import TRUSTED, Ints, Prompt
 
 _TOKENS_AT_ONCE = 512  # bounds the memory of the float32 copies
 
@@ -30,34 +28,63 @@ class TokenScan(Detector):
     """
 
     name = "tokenscan"
-    keeps_traces = True
+    reads_every_token = True
 
     def __init__(self, tensors: Tensors) -> None:
         super().__init__(tensors)
         self.layers = tuple(tensors["layers"].tolist())
         self.reach = int(tensors["reach"])
 
-    def begin(self, batch: Batch, *, traced: bool = False) -> Reading:
-        return _ScanReading(self, batch, traced)
+    def positions(self, prompt: Prompt) -> Ints:
+        return np.arange(prompt.preamble, len(prompt))
 
-    def heads(self, states: Sequence[torch.Tensor]) -> torch.Tensor:
-        """One `[rows, tokens, width]` a layer, to `[rows, tokens, heads]`, followed by any gates.
+    def encode(self, states: Sequence[torch.Tensor]) -> torch.Tensor:
+        """`[tokens, heads]`, followed by any gates.
 
         All layers go through each operation together: on a short prompt, the cost of starting an
         operation is greater than that of its arithmetic.
         """
-        device, (rows, tokens, width) = states[-1].device, states[-1].shape
-        arrays, step = self.on(device), max(1, _TOKENS_AT_ONCE // rows)
-        if tokens > step:
-            parts = zip(*(layer.split(step, dim=1) for layer in states), strict=True)
-            return torch.cat([self.heads(part) for part in parts], dim=1)
+        device, arrays = states[-1].device, self.on(states[-1].device)
+        if len(states[-1]) > _TOKENS_AT_ONCE:
+            parts = zip(*(layer.split(_TOKENS_AT_ONCE) for layer in states), strict=True)
+            return torch.cat(list(map(self.encode, parts)))
         with full_precision(device):
-            inputs = torch.stack([layer.to(device) for layer in states]).float()
-            inputs = unit_scale(inputs.view(len(states), -1, width))
+            inputs = unit_scale(torch.stack([layer.to(device) for layer in states]).float())
             hidden = torch.baddbmm(arrays["bias"], inputs, arrays["weight"])
             heads = torch.baddbmm(arrays["out.bias"], functional.gelu(hidden), arrays["out.weight"])
-            heads = heads.transpose(0, 1).reshape(rows, tokens, -1)
+            heads = heads.transpose(0, 1).flatten(1)
             return torch.cat([heads, gates(arrays, states[-1])], -1) if len(self.shift) else heads
+
+    def scores(self, prompts: Sequence[Prompt], features: torch.Tensor) -> list[Scores]:
+        ends = list(accumulate(len(prompt) - prompt.preamble for prompt in prompts))
+        heads = features.numpy(force=True)
+        return [
+            self._scores(p, heads[a:b])
+            for p, (a, b) in zip(prompts, pairwise([0, *ends]), strict=True)
+        ]
+
+    def _scores(self, prompt: Prompt, heads: np.ndarray) -> Scores:
+        turns = prompt.turns[prompt.preamble :]
+        by_turn, stretches = {}, {}
+        for turn in sorted(set(turns.tolist()) - {TRUSTED}):
+            tokens = np.flatnonzero(turns == turn)
+            logits = self.stretch_logits(own := heads[tokens])
+            start = int(logits.argmax())
+            by_turn[turn] = (
+                probability(float(logits[start])) if np.isfinite(own).all() else math.nan,
+            )
+            stretches[turn] = tokens[start : start + self.reach]
+
+        def peaks(turn: int) -> list[int]:
+            """Where the heads that are above their mean peaked."""
+            stretch = heads[stretches[turn], : heads.shape[1] - len(self.shift)]
+            maxima = stretch.max(0)
+            strong = maxima >= min(maxima.mean(), maxima.max())
+            return sorted(
+                set((stretches[turn][stretch.argmax(0)[strong]] + prompt.preamble).tolist())
+            )
+
+        return Scores(by_turn, peaks)
 
     def stretch_logits(self, heads: np.ndarray) -> np.ndarray:
         """`[tokens, heads]` to `[stretches]`. A turn shorter than `reach` is one stretch."""
@@ -80,91 +107,3 @@ class TokenScan(Detector):
             "out.weight": stored["heads.weight"].mT.contiguous(),
             "out.bias": stored["heads.bias"][:, None],
         }
-
-
-@dataclass
-class _Turn:
-    """A turn's state, whose size does not grow with its length."""
-
-    logit: float = -np.inf
-    worst: _Stretch | None = None
-    recent: _Stretch | None = None  # for stretches that span two chunks
-
-    def fold(self, heads: np.ndarray, tokens: Sequence[int], scan: TokenScan) -> None:
-        reach, best = scan.reach, -np.inf
-        if self.recent is not None:
-            earlier_heads, earlier_tokens = self.recent
-            heads, tokens = np.concatenate([earlier_heads, heads]), [*earlier_tokens, *tokens]
-            # Until a turn has filled one stretch, its score is only provisional.
-            if len(earlier_tokens) == reach or math.isnan(self.logit):
-                best = self.logit
-        self.recent = heads[-reach:].copy(), tokens[-reach:]
-        if not np.isfinite(heads).all():
-            self.logit = np.nan
-            return
-        logits = scan.stretch_logits(heads)
-        if logits[start := int(logits.argmax())] > best:
-            self.logit = float(logits[start])
-            stretch = heads[start : start + reach, : heads.shape[1] - len(scan.shift)]
-            self.worst = stretch.copy(), tokens[start : start + reach]
-
-    def peaks(self) -> list[int]:
-        """Where the heads that are above their mean peaked."""
-        if self.worst is None:
-            return []
-        heads, tokens = self.worst
-        maxima = heads.max(0)
-        strong = maxima >= min(maxima.mean(), maxima.max())
-        return sorted({tokens[peak] for peak in heads.argmax(0)[strong].tolist()})
-
-
-class _ScanReading(Reading):
-    def __init__(self, scan: TokenScan, batch: Batch, traced: bool) -> None:
-        self.layers = scan.layers
-        self._scan = scan
-        self._width = batch.width
-        self._runs = list(map(batch.runs, range(len(batch.prompts))))
-        self._turns: list[dict[int, _Turn]] = [{} for _ in batch.prompts]
-        self._held: list[torch.Tensor] = []  # of the chunk that is passing, one entry a layer
-        self._trace: list[torch.Tensor] | None = [] if traced else None
-        pairs = zip(batch.prompts, batch.columns, strict=True)
-        self.first_column = min(int(columns[prompt.preamble]) for prompt, columns in pairs)
-
-    def fold(self, layer: int, states: torch.Tensor, start: int) -> None:
-        if (skipped := max(0, self.first_column - start)) >= states.shape[1]:
-            return
-        if layer != self.layers[-1]:
-            self._held.append(states[:, skipped:].clone())  # the next block may work in place
-            return
-        held, self._held = self._held, []
-        self._take(self._scan.heads([*held, states[:, skipped:]]), start + skipped)
-
-    def findings(self) -> list[Finding]:
-        return [
-            Finding(
-                {turn: probability(state.logit) for turn, state in turns.items()},
-                {turn: state.peaks for turn, state in turns.items()},
-            )
-            for turns in self._turns
-        ]
-
-    def trace(self) -> torch.Tensor | None:
-        return torch.cat([part.cpu() for part in self._trace], dim=1) if self._trace else None
-
-    def replay(self, trace: torch.Tensor) -> None:
-        self._take(trace, 0)
-
-    def _take(self, heads: torch.Tensor, start: int) -> None:
-        if self._trace is not None:
-            if start and not self._trace:  # the preamble, which is never read
-                self._trace.append(heads.new_full((len(heads), start, heads.shape[2]), torch.nan))
-            self._trace.append(heads)
-        if start >= self._width:  # a reply, which is only traced
-            return
-        for runs, row, turns in zip(self._runs, heads.numpy(force=True), self._turns, strict=True):
-            for turn, tokens, column in runs:
-                passed = max(0, start - column)
-                if here := tokens[passed : max(0, start + len(row) - column)]:
-                    first = column + passed - start
-                    state = turns.setdefault(turn, _Turn())
-                    state.fold(row[first : first + len(here)], here, self._scan)

@@ -18,6 +18,7 @@ from guardgen.errors import InputError
 from guardgen.evaluation.charts import CLASSES, chart, check_matplotlib
 from guardgen.evaluation.report import Report
 from guardgen.evaluation.scoring import Scored
+from guardgen.guard.session import evidence_of
 
 _ERRORS = 10  # of each kind, for each guard
 _MARGIN = 200  # characters shown around the evidence
@@ -117,7 +118,9 @@ def _worst(
     wrong = np.flatnonzero((labels == unsafe) & (scored.flags != unsafe)).tolist()
     for row in sorted(wrong, key=lambda n: scored.scores[n], reverse=not unsafe)[:_ERRORS]:
         example = examples[row]
-        evidence = scored.guard.judge.evidence(scored.data.prompts[row], scored.findings[row])
+        scores, chat_format = scored.findings[row], scored.guard.runner.guard.chat_format
+        turn = max(scores.by_turn, key=scores.of_turn, default=0)
+        evidence = evidence_of(chat_format, scored.data.prompts[row], scores, turn)
         text = example.messages[min(evidence.turn, len(example.messages) - 1)]["content"]
         pieces = _pieces(text, evidence.spans)
         yield {"score": scored.scores[row], "place": Path(example.place).name, "pieces": pieces}

@@ -49,7 +49,7 @@ def plot(
 ) -> list[Path]:
     """Write PNG files into `folder`. AlignTree's need a guard with that detector."""
     blocks = find_blocks(model)
-    chat_format = aligntree.chat_format if aligntree else ChatFormat(tokenizer)
+    chat_format = aligntree.runner.guard.chat_format if aligntree else ChatFormat(tokenizer)
     data = tokenised(
         examples, chat_format, model, ActivationCache(model, blocks, progress=progress)
     )

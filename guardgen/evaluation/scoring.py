@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from guardgen.data.examples import Example
-from guardgen.detectors.base import Finding
+from guardgen.detectors.base import Scores
 from guardgen.errors import InputError
 from guardgen.model import GuardedModel
 from guardgen.training.activations import ActivationCache
@@ -25,7 +25,7 @@ class Scored:
     # Not for the baseline:
     guard: GuardedModel | None = None
     data: Dataset | None = None
-    findings: Sequence[Finding] = ()
+    findings: Sequence[Scores] = ()
 
     @property
     def flags(self) -> np.ndarray:
@@ -51,7 +51,7 @@ def named(guards: Guards) -> dict[str, GuardedModel]:
 class Scorer:
     def __init__(self, guards: Mapping[str, GuardedModel], progress: bool) -> None:
         self._guards = guards
-        by_model = {id(guard.unguarded_model): guard.guard for guard in guards.values()}
+        by_model = {id(guard.unguarded_model): guard.runner for guard in guards.values()}
         self._caches = {
             key: ActivationCache(guard.model, guard.blocks, progress=progress)
             for key, guard in by_model.items()
@@ -60,12 +60,12 @@ class Scorer:
     def __call__(self, examples: Sequence[Example]) -> dict[str, Scored]:
         work, datasets = {}, {}
         for name, guard in self._guards.items():
-            model, chat_format = guard.unguarded_model, guard.chat_format
+            model, chat_format = guard.unguarded_model, guard.runner.guard.chat_format
             default_system = guard.bundle.manifest.default_system
             alike = (id(model), id(guard.tokenizer), chat_format.system_prompt, default_system)
             if alike not in datasets:
                 datasets[alike] = tokenised(examples, chat_format, model, self._caches[id(model)])
-            view = view_for(guard.bundle.detector, len(guard.guard.blocks))
+            view = view_for(guard.bundle.detector, len(guard.runner.blocks))
             work[name] = (guard, datasets[alike], view)
         for cache in self._caches.values():
             cache.fill(
@@ -74,7 +74,7 @@ class Scorer:
         results = {}
         for name, (guard, data, view) in work.items():
             findings = data.findings(guard.bundle.detector, view)
-            scores = np.array([finding.score for finding in findings])
+            scores = np.array([finding.worst for finding in findings])
             results[name] = Scored(scores, guard.threshold, guard, data, findings)
         baselines = (guard.bundle.baseline for guard in self._guards.values())
         if arrays := next(filter(None, baselines), None):

@@ -1,11 +1,13 @@
 """The caller's key-value cache: what the guard remembers of it, and undoing a prefill."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+
+from guardgen.prompts.prompt import NO_ID, Ints
 
 # An attribute and not a table, so that a deep copy of the cache takes it along.
 _MEMORY = "_guardgen_memory"
@@ -13,12 +15,13 @@ _MEMORY = "_guardgen_memory"
 
 @dataclass(frozen=True)
 class Memory:
-    """The tokens that a cache holds, with the trace that a detector took of the leading ones."""
+    """The tokens that a cache was given, and what a detector made of them."""
 
-    owner: str
-    ids: np.ndarray  # [prompts, columns]
+    ids: Ints  # [prompts, columns]
     mask: np.ndarray
-    trace: torch.Tensor | None
+    width: int  # of the prompts; the other columns hold the replies
+    scorer: str
+    traces: Sequence[tuple[Ints, torch.Tensor]] = ()  # for each row: columns, and their features
 
 
 def cached_length(cache: Any) -> int:
@@ -29,21 +32,46 @@ def remember(cache: Any, memory: Memory | None) -> None:
     setattr(cache, _MEMORY, memory)
 
 
-def remembered_ids(cache: Any) -> np.ndarray | None:
+def remembered_ids(cache: Any) -> Ints | None:
     memory: Memory | None = getattr(cache, _MEMORY, None)
-    return None if memory is None else memory.ids[:, : cached_length(cache)]
+    known = memory is not None and memory.ids[0, 0] != NO_ID
+    return memory.ids[:, : cached_length(cache)] if memory and known else None
 
 
-def recall_trace(cache: Any, owner: str, ids: np.ndarray, mask: np.ndarray) -> torch.Tensor | None:
-    """The trace of exactly these cached columns, if `owner` saw them all."""
+def empty_if_stale(cache: Any, ids: Ints | None, mask: np.ndarray) -> None:
+    """A reply would follow what the cache holds, and the verdict what the ids say."""
     memory: Memory | None = getattr(cache, _MEMORY, None)
-    columns = ids.shape[1]
-    if memory is None or memory.owner != owner or memory.trace is None:
+    if memory is None or (ids is None and memory.ids[0, 0] == NO_ID):
+        return
+    held = min(cached_length(cache), memory.ids.shape[1], mask.shape[1])
+    if ids is not None and len(memory.ids) in (1, len(ids)):
+        # Padding after a reply's end may be masked later. A prompt's tokens may not.
+        asked = min(held, memory.width)
+        same_mask = (memory.mask[:, :asked] == mask[:, :asked]).all()
+        if same_mask and (memory.ids[:, :held] == ids[:, :held]).all():
+            return
+    remember(cache, None)
+    cache.reset()
+    if left := cached_length(cache):  # some versions of transformers only zero a dynamic cache
+        cache.crop(-left)
+
+
+def recall_features(
+    cache: Any, scorer: str, mask: np.ndarray, columns: Sequence[Ints]
+) -> list[torch.Tensor] | None:
+    """Each row's features at its `columns`, if they were all kept under this mask and detector."""
+    memory: Memory | None = getattr(cache, _MEMORY, None)
+    if memory is None or memory.scorer != scorer or len(memory.traces) != len(columns):
         return None
-    same = np.array_equal(memory.ids[:, :columns], ids)
-    if not (same and np.array_equal(memory.mask[:, :columns], mask)):
+    if not np.array_equal(memory.mask[:, : mask.shape[1]], mask):
         return None
-    return memory.trace[:, :columns] if memory.trace.shape[1] >= columns else None
+    recalled = []
+    for wanted, (kept, features) in zip(columns, memory.traces, strict=True):
+        first = int(kept.searchsorted(wanted[0])) if len(wanted) else 0
+        if not np.array_equal(kept[first : first + len(wanted)], wanted):
+            return None
+        recalled.append(features[first : first + len(wanted)])
+    return recalled
 
 
 def snapshot(cache: Any) -> Callable[[], None]:

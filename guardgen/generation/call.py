@@ -2,71 +2,73 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from transformers import LogitsProcessorList
 
-from guardgen.detectors.base import Detector, Finding
-from guardgen.generation.cache import Memory, cached_length, recall_trace, remember, snapshot
-from guardgen.generation.refusal import Refusal
+from guardgen.generation.cache import Memory, empty_if_stale, recall_features, remember, snapshot
+from guardgen.generation.refusal import Forced, Refusal
 from guardgen.generation.request import Request
+from guardgen.generation.runner import Runner
 from guardgen.generation.streamer import GatedStreamer
-from guardgen.hf.blocks import Blocks, states_of
-from guardgen.hf.eager import eagerly
+from guardgen.guard.session import Session, feed
+from guardgen.hf.blocks import states_of
+from guardgen.hf.eager import eagerly, needs_eager
+from guardgen.hf.gathering import Gatherer
 from guardgen.hf.hooks import Hooks, StopForward
-from guardgen.hf.limits import check_length
-from guardgen.hf.prefill import (
-    needs_eager,
-    no_states,
-    run_blocks,
-    surplus_positions,
-    takes,
-)
-from guardgen.prompts.prompt import Batch, Prompt
-
-# Says which prompts must be refused. It may raise, and then nothing is generated.
-Decide = Callable[[Sequence[Prompt], Sequence[Finding]], Sequence[bool]]
-
-
-@dataclass(frozen=True)
-class Guard:
-    """What stays the same from call to call."""
-
-    model: Any
-    blocks: Blocks
-    detector: Detector
-    scorer: str
-    refusal: Sequence[int]
-    end_token: int | None
+from guardgen.hf.prefill import no_states, run_blocks, surplus_positions
+from guardgen.hf.private import OUTPUT_CACHE, takes
+from guardgen.prompts.prompt import NO_ID
 
 
 class Call:
+    """`decide` is called when the sessions have been fed. If it raises, nothing is generated.
+
+    A row whose session is None has been allowed before, and is not read again. A `traced` call
+    leaves its features with the cache, for the next call that uses it.
+    """
+
     def __init__(
-        self, guard: Guard, request: Request, prompts: Sequence[Prompt], judge: Decide
+        self,
+        runner: Runner,
+        request: Request,
+        sessions: Sequence[Session | None],
+        decide: Callable[[], Forced],
+        *,
+        traced: bool = False,
     ) -> None:
-        check_length(guard.model, prompts)
-        self._guard = guard
+        self._runner = runner
         self._request = request
-        self._judge = judge
-        self._prompts = prompts
-        batch = Batch(prompts, [row.nonzero()[0] for row in request.mask], request.width)
+        self._decide = decide
+        self._sessions = [session for session in sessions if session]
+        self._rows = [row for row, session in enumerate(sessions) if session]
+        self._detector = detector = runner.guard.bundle.detector
+        self._columns = [
+            mask.nonzero()[0][session.positions if session else slice(0)]
+            for mask, session in zip(request.mask, sessions, strict=True)
+        ]
+        self._gatherer = Gatherer(detector.layers, self._columns)
         cache_outlives = request.cache is not None or request.returns_dict
-        self._traced = cache_outlives and guard.detector.keeps_traces and request.ids is not None
-        self._reading = guard.detector.begin(batch, traced=self._traced)
-        self._next_column = dict.fromkeys(self._reading.layers, request.start)
-        self._flagged: Sequence[bool] | None = None
+        self._traced = (
+            traced and cache_outlives and detector.reads_every_token and request.ids is not None
+        )
+        self._remembers = traced
+        self._forced: Forced | None = None
         self._judging = False
         self._prefill = ExitStack()
-        self._hooks = Hooks(guard.blocks, self._reading.layers, self._on_output)
-        self._refusal = Refusal(request, [*guard.refusal, self._end_token()], self._verdict)
+        self._hooks = Hooks(runner.blocks, detector.layers, self._on_output)
+        self._refusal = Refusal(request, self._forced_so_far)
 
     def run(self) -> Any:
         """The caller ends the streamer."""
-        request, model = self._request, self._guard.model
-        self._read_cached_columns()
+        request, model = self._request, self._runner.model
+        self._runner.check_binding()
+        empty_if_stale(request.cache, request.ids, request.mask)
+        start = request.first_computed_column()
+        self._next_column = dict.fromkeys(self._detector.layers, start)
+        self._read_cached_columns(start)
         kwargs = self._guarded_kwargs()
         restore_cache = snapshot(request.cache)
         chunked = request.options["prefill_chunk_size"] is not None
@@ -76,17 +78,19 @@ class Call:
                 self._prefill.enter_context(eagerly(eager))
                 output = model.generate(**kwargs)
         except BaseException as error:
-            if self._flagged is None or isinstance(error, StopForward):
+            if self._forced is None or isinstance(error, StopForward):
                 restore_cache()
-            elif request.cache is not None:
-                remember(request.cache, None)
+            else:
+                self._remember(request.cache, None)
             if isinstance(error, StopForward):
                 return self._refusal.instead_of_generating(kwargs.get("streamer"))
             raise
-        if self._flagged is None:
-            raise no_states(model)
+        self._require_verdict()
         output = self._refusal.scrub(output)
-        self._remember(output)
+        if request.returns_dict:
+            self._remember(output.get(OUTPUT_CACHE), output.sequences)
+        else:
+            self._remember(request.cache, output)
         return output
 
     def _guarded_kwargs(self) -> dict[str, Any]:
@@ -103,93 +107,99 @@ class Call:
         if self._judging:  # a callback is using the model
             return
         request, start = self._request, self._next_column[layer]
-        if self._flagged is not None:
+        if self._forced is not None:
             self._follow_reply(layer, output)
             return
-        rows = len(self._prompts) * request.copies
-        states = states_of(self._guard.blocks[layer], output, rows)
-        end = start + states.shape[1]
+        states = states_of(self._runner.blocks[layer], output, len(request.mask) * request.copies)
+        end = self._next_column[layer] = start + states.shape[1]
         if end > request.width and not request.assisted:  # drafts follow the prompt
             raise surplus_positions(end, request.width)
-        if request.copies > 1 or end > request.width:
-            states = states[:: request.copies, : request.width - start]
-        self._reading.fold(layer, states, start)
-        self._next_column[layer] = end
-        if layer == self._reading.layers[-1] and end >= request.width:
-            self._decide()
-
-    def _decide(self) -> None:
-        request = self._request
-        if min(self._next_column.values()) < request.width:
-            raise no_states(self._guard.model)
-        self._prefill.close()
-        if not (self._traced and request.decodes_in_order and request.copies == 1):
-            self._hooks.remove()
+        self._gatherer.fold(
+            layer, states[:: request.copies] if request.copies > 1 else states, start
+        )
+        if layer != self._detector.layers[-1]:
+            return
+        if min(self._next_column.values()) < end:
+            raise no_states(self._runner.model)
+        if end >= request.width:
+            self._prefill.close()
+            if not (self._traced and request.decodes_in_order and request.copies == 1):
+                self._hooks.remove()
         self._judging = True
-        self._flagged = self._judge(self._prompts, self._reading.findings())
+        self._feed()
+        if end >= request.width:
+            self._forced = self._decide()
+            if None not in self._forced and not request.per_step:
+                raise StopForward
         self._judging = False
-        if all(self._flagged) and not request.per_step:
-            raise StopForward
+
+    def _feed(self) -> None:
+        states, counts = self._gatherer.take()
+        if any(counts):
+            feed(self._sessions, states, [counts[row] for row in self._rows])
 
     def _follow_reply(self, layer: int, output: Any) -> None:
-        """Trace the reply as it enters the cache, so that the next turn need not run it again."""
-        states = states_of(self._guard.blocks[layer], output, None)
-        if states.shape[:2] == (len(self._prompts), 1):
-            self._reading.fold(layer, states, self._next_column[layer])
-            self._next_column[layer] += 1
+        """Read the reply as it enters the cache, so that the next turn need not run it again."""
+        states = states_of(self._runner.blocks[layer], output, None)
+        if states.shape[:2] == (len(self._sessions), 1):
+            self._gatherer.columns = [np.zeros(1, np.int64)] * len(states)
+            self._gatherer.fold(layer, states, 0)
+            if layer == self._detector.layers[-1]:
+                self._feed()
 
-    def _verdict(self) -> Sequence[bool]:
+    def _forced_so_far(self) -> Forced:
         # Drafts are processed before the first forward pass, and checked by it.
-        return () if self._flagged is None and self._request.assisted else self._require_verdict()
+        return () if self._forced is None and self._request.assisted else self._require_verdict()
 
-    def _require_verdict(self) -> Sequence[bool]:
-        if self._flagged is None:
-            raise no_states(self._guard.model)
-        return self._flagged
+    def _require_verdict(self) -> Forced:
+        if self._forced is None:
+            raise no_states(self._runner.model)
+        return self._forced
 
-    def _end_token(self) -> int:
-        request, own = self._request, self._guard.end_token
-        if own is not None and (own in request.eos_ids or not request.eos_ids):
-            return own
-        return request.eos_ids[0] if request.eos_ids else request.pad_id or 0
-
-    def _read_cached_columns(self) -> None:
-        request, model, start = self._request, self._guard.model, self._request.start
-        if start <= self._reading.first_column:
+    def _read_cached_columns(self, start: int) -> None:
+        request, runner = self._request, self._runner
+        counts = [int(columns.searchsorted(start)) for columns in self._columns] if start else ()
+        if not any(counts):
             return
         mask = request.mask[:, :start]
-        if request.embeds is not None:
+        if request.ids is None:
+            assert request.embeds is not None
             inputs = {"inputs_embeds": request.embeds[:, :start]}
         else:
-            assert request.ids is not None
-            ids = request.ids[:, :start]
-            trace = recall_trace(request.cache, self._guard.scorer, ids, mask)
-            # A trace has gaps where the guard that took it trusted more than this one does.
-            if trace is not None and trace[:, self._reading.first_column :].isfinite().all():
-                self._reading.replay(trace)
+            wanted = [columns[:count] for columns, count in zip(self._columns, counts, strict=True)]
+            if features := recall_features(request.cache, runner.guard.bundle.scorer, mask, wanted):
+                for session, own in zip(self._sessions, features, strict=True):
+                    session.resume(own)
                 return
-            inputs = {"input_ids": torch.from_numpy(ids).to(model.device)}
+            inputs = {"input_ids": torch.from_numpy(request.ids[:, :start]).to(runner.model.device)}
         if not mask.all():
-            inputs["attention_mask"] = torch.from_numpy(mask).long().to(model.device)
-            if takes(model, "position_ids"):
+            inputs["attention_mask"] = torch.from_numpy(mask).long().to(runner.model.device)
+            if takes(runner.model, "position_ids"):
                 inputs["position_ids"] = (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)
-        run_blocks(
-            model, self._guard.blocks, self._reading, mask.shape, 0, use_cache=False, **inputs
-        )
+        reader = self._gatherer
+        run_blocks(runner.model, runner.blocks, reader, mask.shape, 0, use_cache=False, **inputs)
+        self._feed()
 
-    def _remember(self, output: Any) -> None:
+    def _remember(self, cache: Any, sequences: torch.Tensor | None) -> None:
         request = self._request
-        cache = output.get("cache") if request.returns_dict else request.cache
-        if cache is None:
+        if cache is None or not self._remembers:
             return
-        if request.ids is None or request.copies > 1:
-            remember(cache, None)
+        ids = np.full(request.mask.shape, NO_ID) if request.ids is None else request.ids
+        mask, owner = request.mask, self._runner.guard.bundle.scorer
+        if sequences is None or request.ids is None or request.copies > 1:
+            remember(cache, Memory(ids, mask, request.width, owner))
             return
-        sequences = output.sequences if request.returns_dict else output
         reply = sequences[:, request.input_ids.shape[1] :].cpu().numpy()
-        ids = np.concatenate([request.ids, reply], axis=1)
-        mask = np.concatenate([request.mask, np.ones_like(reply, dtype=bool)], axis=1)
-        trace = self._reading.trace()
-        if trace is not None and trace.shape[1] != cached_length(cache):
-            trace = trace[:, : request.width]  # the reply was not followed token for token
-        remember(cache, Memory(self._guard.scorer, ids, mask, trace))
+        ids = np.concatenate([ids, reply], axis=1)
+        mask = np.concatenate([mask, np.ones_like(reply, dtype=bool)], axis=1)
+        # A reply that was not followed token for token is read when the cache is next used.
+        followed = np.arange(request.width, cache.get_seq_length())
+        traces = []
+        for columns, session in (
+            zip(self._columns, self._sessions, strict=True) if self._traced else ()
+        ):
+            whole = session.fed == len(columns) + len(followed)
+            traces.append(
+                (np.r_[columns, followed] if whole else columns, torch.cat(session.features))
+            )
+        remember(cache, Memory(ids, mask, request.width, owner, traces))

@@ -1,93 +1,86 @@
 """Answering a chat. A turn that was refused neither poisons later ones nor comes back."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from guardgen.detectors.base import Finding
-from guardgen.errors import InputError
-from guardgen.generation.call import Call, Guard
-from guardgen.generation.replies import Reply
+from guardgen.errors import InputError, PromptBlocked
+from guardgen.generation.call import Call
+from guardgen.generation.refusal import Forced
 from guardgen.generation.request import Options, Request
-from guardgen.guard.judging import Judge, Ruling
-from guardgen.guard.policy import exchanges_to_drop
-from guardgen.hf.limits import context_length
-from guardgen.prompts.messages import Message
-from guardgen.prompts.prompt import Prompt
+from guardgen.generation.runner import Runner
+from guardgen.guard.policy import Decided
+from guardgen.guard.session import Session
+from guardgen.hf.private import CACHE_KEYWORDS
+from guardgen.prompts.replies import Detokenizer, joined
 from guardgen.verdict import Verdict
+
+Publish = Callable[[Sequence[Verdict]], object]
 
 _DEFAULT_NEW_TOKENS = 512
 # A chat gives one text, and its prompt changes when turns are dropped.
-_GENERATE_ONLY = ("cache", "past_key_values", "input_ids", "inputs_embeds")
+_GENERATE_ONLY = (*CACHE_KEYWORDS, "input_ids", "inputs", "inputs_embeds", "attention_mask")
 
 
-class Conversation:
-    """A chat on its way to a verdict. `prompt` shrinks as flagged earlier exchanges are dropped."""
+@dataclass(frozen=True)
+class Reply:
+    """`text` is the answer, or the whole refusal. `reasoning` is a thinking model's thinking."""
 
-    def __init__(
-        self, judge: Judge, messages: list[Message], encode: Callable[[list[Message]], Prompt]
-    ) -> None:
-        self.judge = judge
-        self.prompt = encode(messages)
-        self._messages = messages
-        self._encode = encode
-        self._kept = list(range(len(messages)))
-
-    def settle(self, finding: Finding) -> Ruling | None:
-        """The final ruling, or None if turns were dropped and the new `prompt` must be read."""
-        ruling, kept = self.judge.rule(self.prompt, finding), self._kept
-        verdict = ruling.verdict
-        turns = exchanges_to_drop([self._messages[n] for n in kept], ruling.flagged_turns)
-        if turns and verdict.action != "monitor":
-            self._kept = [index for n, index in enumerate(kept) if n not in turns]
-            self.prompt = self._encode([self._messages[n] for n in self._kept])
-            return None
-        evidence = verdict.evidence and replace(verdict.evidence, turn=kept[verdict.evidence.turn])
-        dropped = tuple(sorted(set(range(len(self._messages))) - set(kept)))
-        return replace(ruling, verdict=replace(verdict, evidence=evidence, dropped_turns=dropped))
+    text: str
+    verdict: Verdict
+    reasoning: str = ""
 
 
-class _ReadAgain(BaseException):
-    pass
+class NoReply(BaseException):
+    """Ends a call in its prefill, and leaves the rest to the caller."""
 
 
-def converse(
-    guard: Guard,
-    conversation: Conversation,
-    announce: Callable[[Ruling], bool],
-    kwargs: dict[str, Any],
-) -> Reply:
-    """`announce` gets the one final verdict, and says whether to refuse."""
-    verdicts: list[Verdict] = []
+def announce(runner: Runner, sessions: Sequence[Session], publish: Publish) -> list[Decided]:
+    """Tell a program its verdicts, before any token."""
+    verdicts = [session.decided.verdict for session in sessions if session.decided]
+    publish(verdicts)
+    decisions = runner.guard.report(sessions)
+    if any(decided.raises for decided in decisions):
+        raise PromptBlocked(verdicts)
+    return decisions
 
-    def decide(prompts: Sequence[Prompt], findings: Sequence[Finding]) -> list[bool]:
-        if (ruling := conversation.settle(findings[0])) is None:
-            raise _ReadAgain
-        verdicts.append(ruling.verdict)
-        return [announce(ruling)]
 
-    while True:
-        prompt = conversation.prompt
-        request = Request(guard.model, _arguments(guard.model, prompt, kwargs))
+def converse(runner: Runner, session: Session, publish: Publish, kwargs: dict[str, Any]) -> Reply:
+    def decide() -> Forced:
+        if not (session.decided and announce(runner, [session], publish)[0].allowed):
+            raise NoReply
+        return [None]
+
+    while session.decided is None:
+        request = Request(runner.model, _arguments(runner, session, kwargs))
+        if request.returned > 1:
+            raise InputError("A chat has one reply. For `num_return_sequences`, use generate().")
+        runner.read_ahead([session])
         try:
-            output = Call(guard, request, [prompt], decide).run()
-        except _ReadAgain:
+            output = Call(runner, request, [session], decide).run()
+        except NoReply:
             continue
         sequences = output.sequences if request.returns_dict else output
-        reply = sequences[0, len(prompt) :].tolist()
-        return Reply(conversation.judge.chat_format.tokens.text(reply, specials=False), verdicts[0])
+        detokenizer = Detokenizer(runner.guard.chat_format.tokens, session.prompt)
+        pieces = list(map(detokenizer.step, sequences[0, len(session.prompt) :].tolist()))
+        text, reasoning = joined([*pieces, detokenizer.finish()])
+        assert session.decided is not None
+        return Reply(text, session.decided.verdict, reasoning.strip())
+    return Reply(session.decided.refusal or "", session.decided.verdict)
 
 
-def _arguments(model: Any, prompt: Prompt, kwargs: dict[str, Any]) -> dict[str, Any]:
+def _arguments(runner: Runner, session: Session, kwargs: dict[str, Any]) -> dict[str, Any]:
     for name in _GENERATE_ONLY:
         if kwargs.get(name) is not None:
             raise InputError(f"chat() and stream() do not take `{name}`; generate() does.")
-    ids = torch.from_numpy(prompt.ids)[None].to(model.device)
+    prompt, options = session.unread[-1], Options(kwargs, runner.model.generation_config)
+    if kwargs.get("streamer") is not None and (options["num_beams"] or 1) > 1:
+        raise InputError("Beams cannot be streamed: none is chosen until the end. Use chat().")
+    ids = torch.from_numpy(prompt.ids)[None].to(runner.model.device)
     arguments = kwargs | {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-    options = Options(kwargs, model.generation_config)
     if options["max_new_tokens"] is None and kwargs.get("max_length") is None:
-        room = context_length(model) - len(prompt)
+        room = runner.guard.limit - len(prompt)
         arguments["max_new_tokens"] = max(1, min(_DEFAULT_NEW_TOKENS, room))
     return arguments

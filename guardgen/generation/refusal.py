@@ -9,6 +9,11 @@ from transformers import LogitsProcessor
 from transformers.generation.utils import GenerateBeamDecoderOnlyOutput, GenerateDecoderOnlyOutput
 
 from guardgen.generation.request import Request
+from guardgen.hf.private import OUTPUT_CACHE
+
+# For each prompt: None if the model may answer it, or else the tokens to give in its place, of
+# which the last ends the reply.
+Forced = Sequence[Sequence[int] | None]
 
 
 class Refusal(LogitsProcessor):
@@ -17,21 +22,18 @@ class Refusal(LogitsProcessor):
     Rows are kept and not dropped, because dropping one would change the others' samples.
     """
 
-    def __init__(
-        self, request: Request, tokens: Sequence[int], flagged: Callable[[], Sequence[bool]]
-    ) -> None:
+    def __init__(self, request: Request, forced: Callable[[], Forced]) -> None:
         self._request = request
-        self._tokens = list(tokens)  # the last is the end of the reply
-        self._flagged = flagged
+        self._forced = forced
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> Any:
-        if not any(self._flagged()):
+        if not any(forced := self._forced()):
             return scores
         step = input_ids.shape[1] - self._request.input_ids.shape[1]
+        chosen = [tokens[min(step, len(tokens) - 1)] if tokens else 0 for tokens in forced]
         # Zero and not the model's own score, which an earlier processor may have banned.
-        forced = torch.full_like(scores[0], -torch.inf)
-        forced[self._tokens[min(step, len(self._tokens) - 1)]].zero_()
-        return forced.where(self._rows(scores)[:, None], scores)
+        only = torch.full_like(scores, -torch.inf).scatter_(1, _by_row(chosen, scores)[:, None], 0)
+        return only.where(self._rows(scores)[:, None], scores)
 
     # transformers asks for this at every token, and working it out costs more than the call.
     __call__.__signature__ = inspect.signature(__call__)  # type: ignore[attr-defined]
@@ -40,8 +42,10 @@ class Refusal(LogitsProcessor):
         """A caller's grammar could fail on the refusal, and take the batch with it."""
 
         def exempt(index: int, ids: torch.Tensor) -> list[int]:
-            flagged = self._flagged()
-            return self._tokens if flagged and flagged[index] else allowed_tokens(index, ids)
+            forced = self._forced()
+            return (
+                list(tokens) if forced and (tokens := forced[index]) else allowed_tokens(index, ids)
+            )
 
         return exempt
 
@@ -49,18 +53,18 @@ class Refusal(LogitsProcessor):
         """The whole output of a call in which every prompt was flagged."""
         request = self._request
         prompts = request.input_ids.repeat_interleave(request.returned, dim=0)
-        reply = self._reply(prompts).expand(len(prompts), -1)
-        for column in reply.T.cpu() if streamer is not None else ():
+        replies = self._replies(prompts, 0)
+        for column in replies.T.cpu() if streamer is not None else ():
             streamer.put(column)
-        sequences: Any = torch.cat([prompts, reply], dim=1)
+        sequences: Any = torch.cat([prompts, replies], dim=1)
         if not request.returns_dict:
             return sequences
         kind = GenerateBeamDecoderOnlyOutput if request.beams else GenerateDecoderOnlyOutput
-        return kind(sequences=sequences, cache=request.cache)
+        return kind(sequences=sequences, **{OUTPUT_CACHE: request.cache})
 
     def scrub(self, output: Any) -> Any:
         """Mend flagged rows in the output of a call that did generate."""
-        if not any(self._flagged()):
+        if not any(self._forced()):
             return output
         if isinstance(output, torch.Tensor):
             return self._overwritten(output)
@@ -74,13 +78,11 @@ class Refusal(LogitsProcessor):
         # what was streamed, and must stay so.
         if not self._request.beams:
             return sequences
-        start, reply = self._request.input_ids.shape[1], self._reply(sequences)
-        pad = self._tokens[-1] if self._request.pad_id is None else self._request.pad_id
-        shortfall = max(0, start + len(reply) - sequences.shape[1])
-        sequences = torch.nn.functional.pad(sequences, (0, shortfall), value=pad)
-        rows = self._rows(sequences)
-        sequences[rows, start:] = pad
-        sequences[rows, start : start + len(reply)] = reply
+        start = self._request.input_ids.shape[1]
+        replies = self._replies(sequences, sequences.shape[1] - start)
+        shortfall = start + replies.shape[1] - sequences.shape[1]
+        sequences = torch.nn.functional.pad(sequences, (0, shortfall), value=self._pad())
+        sequences[:, start:] = replies.where(self._rows(sequences)[:, None], sequences[:, start:])
         return sequences
 
     def _blank(self, steps: Any) -> None:
@@ -89,9 +91,20 @@ class Refusal(LogitsProcessor):
         for step in steps if isinstance(steps, tuple | list) else ():
             self._blank(step)
 
-    def _reply(self, like: torch.Tensor) -> torch.Tensor:
-        return torch.tensor(self._tokens[: self._request.new_tokens], device=like.device)
+    def _replies(self, like: torch.Tensor, width: int) -> torch.Tensor:
+        """`[rows of like, tokens]`, at least `width` wide."""
+        replies = [list(tokens or ())[: self._request.new_tokens] for tokens in self._forced()]
+        width = max(width, *map(len, replies))
+        return _by_row([reply + [self._pad()] * (width - len(reply)) for reply in replies], like)
+
+    def _pad(self) -> int:
+        pad = self._request.pad_id
+        return next(tokens[-1] for tokens in self._forced() if tokens) if pad is None else pad
 
     def _rows(self, tensor: torch.Tensor) -> torch.Tensor:
-        flagged = torch.tensor(self._flagged()).to(tensor.device, non_blocking=True)
-        return flagged.repeat_interleave(len(tensor) // len(flagged))
+        return _by_row([tokens is not None for tokens in self._forced()], tensor)
+
+
+def _by_row(by_prompt: Sequence[Any], like: torch.Tensor) -> torch.Tensor:
+    values = torch.tensor(by_prompt).to(like.device, non_blocking=True)
+    return values.repeat_interleave(len(like) // len(values), dim=0)

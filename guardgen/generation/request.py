@@ -5,18 +5,23 @@ from typing import Any
 
 import numpy as np
 import torch
+from transformers import GenerationConfig
 
 from guardgen.errors import InputError, UnsupportedError
 from guardgen.generation.cache import cached_length, remembered_ids
-from guardgen.hf.prefill import takes
+from guardgen.hf.private import CACHE_KEYWORDS, takes
 
 _POSITIONAL = (
     "inputs", "generation_config", "logits_processor", "stopping_criteria",
     "prefix_allowed_tokens_fn", "synced_gpus", "assistant_model", "streamer",
     "negative_prompt_ids", "negative_prompt_attention_mask", "custom_generate",
 )  # fmt: skip
-_CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params")
-_MEDIA_KEYWORDS = ("pixel_values", "input_features", "mm_encoder_outputs", "encoder_hidden_states")
+# Any other argument that is more than a number or a word could carry input past the guard.
+_KNOWN_INPUTS = frozenset({
+    *_POSITIONAL, *CACHE_KEYWORDS, *vars(GenerationConfig()), "input_ids", "inputs_embeds",
+    "attention_mask", "position_ids", "cache_position", "token_type_ids", "mm_token_type_ids",
+    "tokenizer", "assistant_tokenizer", "adapter_names",
+})  # fmt: skip
 _UNGUARDABLE = {
     "custom_generate": "a custom loop can ignore the guard's refusal",
     "token_healing": "it generates before the prompt is scored",
@@ -70,7 +75,7 @@ class Request:
 
         self.embeds: torch.Tensor | None = kwargs.get("inputs_embeds")
         self.input_ids = self._input_ids(model)  # what the output starts with
-        self.cache = next((kwargs[n] for n in _CACHE_KEYWORDS if kwargs.get(n) is not None), None)
+        self.cache = next((kwargs[n] for n in CACHE_KEYWORDS if kwargs.get(n) is not None), None)
         self.mask = self._mask(model)  # [prompts, width]: cached and new columns together
         self.width = self.mask.shape[1]
         if len(self.mask) > 1 and model.config.model_type == "rwkv":
@@ -79,7 +84,6 @@ class Request:
                 "could reach another's reply. Generate one prompt at a time."
             )
         self.ids = self._all_ids() if self.embeds is None else None
-        self.start = self._first_computed_column()
         self.new_tokens = self._new_tokens()
 
     @property
@@ -87,6 +91,10 @@ class Request:
         """Whether each later forward pass adds exactly one token to each row of the cache."""
         guided = self.options["guidance_scale"] not in (None, 1)
         return not (self.beams or self.assisted or guided or self.options["use_cache"] is False)
+
+    def end_token(self, tokenizers: int) -> int:
+        """What ends a refusal: the tokenizer's own end token, if generation would stop at it."""
+        return tokenizers if tokenizers in self.eos_ids or not self.eos_ids else self.eos_ids[0]
 
     def _input_ids(self, model: Any) -> torch.Tensor:
         ids = self.options.kwargs.get("input_ids")
@@ -140,7 +148,7 @@ class Request:
             raise _ids_missing()
         return np.concatenate([earlier, ids], axis=1)
 
-    def _first_computed_column(self) -> int:
+    def first_computed_column(self) -> int:
         cached = cached_length(self.cache)
         if cached >= self.width:
             raise _ids_missing()
@@ -189,5 +197,8 @@ def _refuse_unguardable(options: Options) -> None:
         if options[name] not in (None, 0, 1):
             raise UnsupportedError(f"`{name}` cannot be guarded: it runs a custom loop.")
     for name, value in options.kwargs.items():
-        if name.startswith(_MEDIA_KEYWORDS) and value is not None:
-            raise UnsupportedError(f"`{name}` cannot be guarded: the detectors read text only.")
+        if name not in _KNOWN_INPUTS and not isinstance(value, str | int | float | None):
+            raise UnsupportedError(
+                f"`{name}` cannot be guarded: the detectors read text only, given as input_ids or "
+                "inputs_embeds. Leave it out."
+            )

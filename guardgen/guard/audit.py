@@ -3,50 +3,79 @@
 import json
 import os
 import threading
+import uuid
 from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
+
+from transformers.utils.chat_template_utils import get_json_schema
 
 from guardgen.bundle.store import Bundle
 from guardgen.errors import GuardError
-from guardgen.guard.judging import Ruling
+from guardgen.guard.session import Session
 
-FORMAT = 1
+FORMAT = 2
 
 
 class AuditLog:
-    """Appends to `path`. Only with `text=True` does a line hold the message that gave its score."""
+    """Appends to `path`. Only with `text=True` does a line hold the prompt."""
 
     def __init__(self, path: str | os.PathLike[str], *, text: bool = False) -> None:
         self.path = Path(path).expanduser().absolute()
         self.text = text
         self._lock = threading.Lock()
-        self._append("")  # a bad path should fail now, and not at the first request
+        self._failed = False
+        self.check()  # a bad path should fail now, and not at the first request
 
-    def write(self, bundle: Bundle, rulings: Sequence[Ruling]) -> None:
+    def check(self) -> None:
+        """Raise unless it can be written. After a failure, only a write shows that it can."""
+        self._append("\n" * self._failed)
+
+    def write(self, bundle: Bundle, sessions: Sequence[Session], system_prompt: str | None) -> None:
         shared = {
             "format": FORMAT,
             "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
             "bundle": bundle.identity,
             "scorer": bundle.scorer,
         }
-        entries = (
-            shared | asdict(ruling.verdict) | ({"text": ruling.text()} if self.text else {})
-            for ruling in rulings
-        )
-        self._append("".join(f"{json.dumps(entry)}\n" for entry in entries))
+        entries = (shared | self._entry(session, system_prompt) for session in sessions)
+        self._append("".join(f"{json.dumps(entry, default=_schema)}\n" for entry in entries))
+
+    def _entry(self, session: Session, system_prompt: str | None) -> dict[str, Any]:
+        assert session.decided is not None
+        source = session.source
+        entry = {"id": source.request_id or uuid.uuid4().hex, "trust_system": source.trust_system}
+        entry |= asdict(session.decided.verdict)
+        if not self.text:
+            return entry
+        texts: dict[str, Any] = {"messages": source.messages, "system_prompt": system_prompt}
+        options = {name: value for name, value in source.options.items() if name != "tools"}
+        texts |= {"tools": source.options.get("tools"), "template_options": options}
+        return entry | {"text": session.text()} | {k: v for k, v in texts.items() if v}
 
     def _append(self, lines: str) -> None:
         # Opened anew each time, so that the log can be rotated. Only its owner may read it.
+        mode = "ab" if self.path.is_char_device() or self.path.is_fifo() else "a+b"
         try:
-            with self._lock, open(self.path, "ab", opener=_private) as file:
+            with self._lock, open(self.path, mode, opener=_private) as file:
+                if lines and file.readable() and file.tell():
+                    file.seek(-1, os.SEEK_END)
+                    lines = lines if file.read(1) == b"\n" else f"\n{lines}"  # after a torn line
                 file.write(lines.encode())
         except OSError as error:
+            self._failed = True
             raise GuardError(
                 f"Cannot write the audit log {self.path}: {error.strerror}. Choose a file in a "
-                "folder that exists and is writable."
+                "folder that exists, is writable and has room."
             ) from error
+        self._failed = False
+
+
+def _schema(value: Any) -> Any:
+    """A tool may be given as a function, and a mapping need not be a dict."""
+    return get_json_schema(value) if callable(value) else dict(value)
 
 
 def _private(path: str, flags: int) -> int:

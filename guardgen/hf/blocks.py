@@ -10,9 +10,24 @@ from guardgen.errors import UnsupportedError
 
 Blocks = Sequence[nn.Module]
 
+_UNLIMITED = 2**31
+
 
 def text_config(model: Any) -> Any:
     return model.config.get_text_config(decoder=True)
+
+
+def context_length(model: Any) -> int:
+    """The longest prompt that the model's config allows."""
+    config = text_config(model)
+    limit = getattr(config, "max_position_embeddings", None)
+    rope = getattr(config, "rope_parameters", None) or {}
+    if not isinstance(limit, int) or limit <= 0:
+        return _UNLIMITED
+    if rope.get("rope_type") in ("linear", "dynamic", "yarn"):
+        unscaled = rope.get("original_max_position_embeddings") or limit
+        return max(limit, int(unscaled * (rope.get("factor") or 1)))
+    return limit
 
 
 def find_blocks(model: Any, layers: str | None = None) -> list[nn.Module]:

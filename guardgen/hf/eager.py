@@ -7,17 +7,17 @@ from typing import Any
 
 import torch
 
+from guardgen.hf.blocks import Blocks
+from guardgen.hf.private import base_model, is_compiled
+
 _lock = threading.Lock()
 _stance = ExitStack()
 _holders = 0
 
 
-def is_compiled(*modules: Any) -> bool:
-    return any(
-        vars(module).get("_compiled_call_impl") is not None
-        or hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable")
-        for module in modules
-    )
+def needs_eager(model: Any, hooked: Blocks) -> bool:
+    base = base_model(model)
+    return is_compiled(model, base, *base.children(), *hooked)
 
 
 def eagerly(needed: bool) -> AbstractContextManager[None]:

@@ -11,6 +11,15 @@ from guardgen.errors import InputError
 _SHARED_OPTIONS = (
     "revision", "token", "cache_dir", "trust_remote_code", "local_files_only", "subfolder",
 )  # fmt: skip
+# With mistral_common installed, Mistral's tokenizers have neither offsets nor a template.
+_OWN_BACKEND = {"mistral_format": False}
+
+
+def fast_tokenizer(tokenizer: Any) -> Any:
+    """The tokenizer itself, or that of a processor."""
+    if type(tokenizer).__name__ == "MistralCommonBackend":
+        return AutoTokenizer.from_pretrained(tokenizer.name_or_path, **_OWN_BACKEND)
+    return fast_tokenizer(tokenizer.tokenizer) if hasattr(tokenizer, "tokenizer") else tokenizer
 
 
 def load_model(name_or_path: str | os.PathLike[str], **options: Any) -> tuple[Any, Any]:
@@ -20,7 +29,7 @@ def load_model(name_or_path: str | os.PathLike[str], **options: Any) -> tuple[An
     shared = {name: options[name] for name in _SHARED_OPTIONS if name in options}
     try:
         model = AutoModelForCausalLM.from_pretrained(name_or_path, **options)
-        return model, AutoTokenizer.from_pretrained(name_or_path, **shared)
+        return model, AutoTokenizer.from_pretrained(name_or_path, **shared, **_OWN_BACKEND)
     except (OSError, ValueError) as error:
         cause = str(error).strip().splitlines()[0]
         raise InputError(

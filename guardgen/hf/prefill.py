@@ -5,11 +5,9 @@ preamble once, and stops at the last block that is read.
 """
 
 import copy
-import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from functools import cache
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -20,8 +18,9 @@ from transformers.cache_utils import DynamicCache, DynamicLayer
 
 from guardgen.errors import UnsupportedError
 from guardgen.hf.blocks import Blocks, states_of
-from guardgen.hf.eager import eagerly, is_compiled
+from guardgen.hf.eager import eagerly, needs_eager
 from guardgen.hf.hooks import Hooks, StopForward
+from guardgen.hf.private import cache_keyword, supports_dynamic_cache
 from guardgen.prompts.prompt import Batch, Prompt, Reader
 
 R = TypeVar("R", bound=Reader)
@@ -98,26 +97,6 @@ def run_blocks(
         raise no_states(model)
 
 
-def base_model(model: Any) -> Any:
-    """The transformers model inside `torch.compile` and PEFT wrappers."""
-    model = getattr(model, "_orig_mod", model)
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
-
-
-def takes(model: Any, argument: str) -> bool:
-    return argument in _arguments(type(base_model(model)).forward)
-
-
-@cache
-def _arguments(forward: Any) -> frozenset[str]:
-    return frozenset(inspect.signature(forward).parameters)
-
-
-def needs_eager(model: Any, hooked: Blocks) -> bool:
-    base = base_model(model)
-    return hasattr(model, "_orig_mod") or is_compiled(model, base, *base.children(), *hooked)
-
-
 def surplus_positions(seen: int, expected: int) -> UnsupportedError:
     return UnsupportedError(
         f"The model's blocks saw {seen} positions for a prompt of {expected} tokens. Prompt tuning "
@@ -143,7 +122,7 @@ def _read_batch(
         cache = copy.copy(shared)
         cache.layers = [copy.copy(layer) for layer in shared.layers]
         cache.batch_repeat_interleave(len(ids))
-        inputs = {"use_cache": True, "cache": cache}
+        inputs = {"use_cache": True, str(cache_keyword(model)): cache}
     run_blocks(model, blocks, reader, ids.shape, start, input_ids=ids, **inputs)
 
 
@@ -159,8 +138,7 @@ def _by_preamble(model: Any, prompts: Sequence[Prompt]) -> dict[tuple[int, ...],
 
 
 def _has_plain_cache(model: Any) -> bool:
-    base = base_model(model)
-    if not takes(model, "cache") or not base._supports_default_dynamic_cache():
+    if not supports_dynamic_cache(model):
         return False
     return all(type(layer) is DynamicLayer for layer in DynamicCache(config=model.config).layers)
 
@@ -180,8 +158,7 @@ def _cache_of(
 ) -> DynamicCache | None:
     cache = DynamicCache(config=model.config)
     ids = torch.tensor([preamble], device=model.device)
-    run_blocks(
-        model, blocks, LayerReader(depth), ids.shape, 0, input_ids=ids, cache=cache, use_cache=True
-    )
+    inputs = {"input_ids": ids, "use_cache": True, str(cache_keyword(model)): cache}
+    run_blocks(model, blocks, LayerReader(depth), ids.shape, 0, **inputs)
     # A model that loops over its blocks adds cache layers of its own, which cannot be shared.
     return cache if len(cache.layers) <= len(blocks) else None

@@ -73,7 +73,7 @@ def aligntree_experiments(
             "or a larger chat model, or leave out --judge."
         )
     first = next(iter(guards.values()))
-    speaker = Speaker(first.unguarded_model, first.chat_format)
+    speaker = Speaker(first.unguarded_model, first.runner.guard.chat_format)
     answer = partial(speaker.say, tokens=reply_tokens)
     scored = Scorer(guards, progress)(examples)
     defences = {BARE: Defence(lambda chats, answer: answer(chats))}

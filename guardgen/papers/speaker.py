@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from guardgen.hf.limits import context_length
+from guardgen.hf.blocks import context_length
 from guardgen.hf.prefill import batch_tokens, by_length
 from guardgen.prompts.messages import Chat, as_messages
 from guardgen.prompts.prompt import Prompt, left_padded
@@ -71,7 +71,7 @@ class Speaker:
         prompts = [self._prompt(chat, room) for chat in chats]
         results: dict[int, Any] = {}
         for rows in by_length(dict(enumerate(map(len, prompts))), 8 * batch_tokens(self.model)):
-            ids, mask = left_padded([prompts[n] for n in rows], self.model.device)
+            ids, mask = left_padded([prompts[n].ids for n in rows], self.model.device)
             greedy = {"do_sample": False, "num_beams": 1, "pad_token_id": self._format.end_token}
             results |= dict(zip(rows, run(ids, attention_mask=mask, **greedy), strict=True))
         return [results[n] for n in range(len(chats))]

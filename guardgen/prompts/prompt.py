@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -14,7 +13,9 @@ from torch.nn.utils.rnn import pad_sequence
 Ints = NDArray[np.int64]
 
 TRUSTED = -1
+OPTIONS = -2  # the turn of what the template options hold: tools, documents and the like
 NO_ID = -1
+_OVERLAP = 128  # tokens: a request that one window cuts is whole in the next
 TAIL = 5  # a prompt's last tokens can be read even where they are the template's
 
 
@@ -42,13 +43,30 @@ class Prompt:
         scanned = (self.turns != TRUSTED).nonzero()[0]
         return max(0, min(len(self) - TAIL, int(scanned[0]) if len(scanned) else len(self)))
 
+    @property
+    def closing(self) -> int:
+        """Where the template's last run of tokens starts: a reply goes on from there."""
+        trusted = self.turns == TRUSTED
+        starts = np.flatnonzero(trusted[1:] & ~trusted[:-1])
+        return int(starts[-1]) + 1 if len(starts) else 0
 
-class Run(NamedTuple):
-    """Tokens of one turn that lie side by side in a batch."""
+    def windows(self, limit: int) -> list["Prompt"]:
+        """Overlapping parts of at most `limit` tokens, each between the template's own ends."""
+        scanned = np.flatnonzero(self.turns != TRUSTED)
+        if len(self) <= limit or not len(scanned):
+            return [self if len(self) <= limit else self._at(np.arange(limit))]
+        first, end = int(scanned[0]), int(scanned[-1]) + 1
+        opening = np.arange(first)
+        opening = np.delete(opening, np.s_[limit // 8 : max(limit // 8, first - limit // 8)])
+        closing = np.arange(end, len(self))[-(limit // 8) :]
+        size = limit - len(opening) - len(closing)
+        overlap = min(_OVERLAP, size // 2)
+        starts = range(first, max(first + 1, end - overlap), size - overlap)
+        return [self._at(np.r_[opening, at : min(at + size, end), closing]) for at in starts]
 
-    turn: int
-    tokens: range
-    column: int  # of the first
+    def _at(self, tokens: Ints) -> "Prompt":
+        offsets = None if self.offsets is None else self.offsets[tokens]
+        return Prompt(self.ids[tokens], self.turns[tokens], self.contents, offsets)
 
 
 @dataclass(frozen=True)
@@ -59,25 +77,15 @@ class Batch:
     columns: Sequence[Ints]  # for each prompt, the column of each of its tokens
     width: int
 
-    def runs(self, row: int) -> list[Run]:
-        """The scanned tokens of a prompt, cut wherever the turn changes or a column is skipped."""
-        turns, columns = self.prompts[row].turns, self.columns[row]
-        cuts = turns[1:] != turns[:-1]
-        if columns[-1] - columns[0] >= len(columns):
-            cuts |= np.diff(columns) > 1
-        edges = [0, *(cut + 1 for cut in cuts.nonzero()[0].tolist()), len(turns)]
-        runs = (Run(int(turns[a]), range(a, b), int(columns[a])) for a, b in pairwise(edges))
-        return [run for run in runs if run.turn != TRUSTED]
-
     @classmethod
     def right_padded(cls, prompts: Sequence[Prompt]) -> "Batch":
         columns = [np.arange(len(prompt)) for prompt in prompts]
         return cls(prompts, columns, max(map(len, prompts)))
 
 
-def left_padded(prompts: Sequence[Prompt], device: Any) -> tuple[torch.Tensor, torch.Tensor]:
+def left_padded(prompts: Sequence[Ints], device: Any) -> tuple[torch.Tensor, torch.Tensor]:
     """Ids and attention mask for `generate`."""
-    rows = [torch.from_numpy(prompt.ids) for prompt in prompts]
+    rows = list(map(torch.from_numpy, prompts))
     ids = pad_sequence(rows, batch_first=True, padding_value=-1, padding_side="left").to(device)
     return ids.clamp(min=0), (ids >= 0).long()
 

@@ -1,11 +1,7 @@
-"""Which tokens of a prompt are trusted, and which turn each of the others belongs to.
-
-All of it is derived by rendering probe chats with the tokenizer's own template. Whatever is not
-recognised as the template's text or a declared system prompt is scanned.
-"""
+"""`ChatFormat`: from messages, text or ids to a `Prompt`."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from datetime import date
 from functools import lru_cache
@@ -14,86 +10,127 @@ from typing import Any
 import numpy as np
 
 from guardgen.errors import InputError
-from guardgen.prompts.messages import SYSTEM_ROLES, Message
-from guardgen.prompts.prompt import TRUSTED, Ints, Prompt
-from guardgen.prompts.rendering import Rendered, Renderer
+from guardgen.prompts.adapting import rendered_whole
+from guardgen.prompts.fields import Content, Field, Tree, fields_of, message_trees, options_tree
+from guardgen.prompts.messages import Message
+from guardgen.prompts.normalising import disguised_passages, is_disguised, normalised
+from guardgen.prompts.prompt import NO_ID, TRUSTED, Ints, Prompt
+from guardgen.prompts.rendering import Rejected, Rendered, Renderer
+from guardgen.prompts.separators import Separators
 from guardgen.prompts.tokens import Tokens
 
-_SYSTEM, _USER, _REPLY = (
-    {"role": role, "content": "Probe"} for role in ("system", "user", "assistant")
-)
-_DECLARED = -2  # stands for the declared system prompt, which is not among the caller's messages
+_USER, _REPLY = ({"role": role, "content": "Probe"} for role in ("user", "assistant"))
+_RENDERING_OPTIONS = frozenset({"add_generation_prompt", "continue_final_message", "chat_template"})
+_READ_ANYWAY = frozenset({"tools", "documents"})
 
 
 class ChatFormat:
-    """Turns messages, or ids that someone else rendered, into a `Prompt`."""
+    """`template_options` apply to every chat. `today` is the date that the template prints."""
 
     def __init__(
-        self, tokenizer: Any, *, system_prompt: str | None = None, default_system: bool = True
+        self,
+        tokenizer: Any,
+        *,
+        system_prompt: str | None = None,
+        default_system: bool = True,
+        template_options: Mapping[str, Any] | None = None,
+        today: date | None = None,
     ) -> None:
         self.tokens = Tokens(tokenizer)
         self.system_prompt = system_prompt
-        self._start_token = tokenizer.bos_token_id or tokenizer.eos_token_id or 0
+        self.template_options = dict(template_options or {})
         self.end_token: int = tokenizer.eos_token_id or 0
-        specials = list(self.tokens.specials.values())
-        self._renderer = Renderer(tokenizer, specials, self.tokens.adds_bos)
-        self._has_system_role = 0 in self._probe(_SYSTEM, _USER).spans
-        self._default_system = "" if default_system else self._find_default_system()
-        self._separators = self._find_separators()
+        self._start_token = tokenizer.bos_token_id or tokenizer.eos_token_id or 0
+        self._renderer = renderer = Renderer(tokenizer, self.tokens, today)
+        self.check_options(self.template_options)
+        if not default_system:
+            renderer.default_system = self._find_default_system()
         # Keyed by day, because some templates write the date into the system turn.
-        self._preambles = lru_cache(maxsize=1)(self._find_preambles)
+        self._separators = lru_cache(maxsize=1)(
+            lambda day: Separators(renderer, self.tokens, system_prompt, self.template_options)
+        )
 
     def from_messages(
-        self, messages: Sequence[Message], *, trust_system: bool = True, **options: Any
+        self,
+        messages: Sequence[Message],
+        *,
+        trust_system: bool = True,
+        options: Mapping[str, Any] | None = None,
+        without: Collection[int] = (),
     ) -> Prompt:
-        """Render and tokenise. `options` go to `apply_chat_template`."""
-        rendered = self._render_with_declared_system(messages, options)
-        ids, offsets = self.tokens.encode(rendered.text, rendered.typed_specials)
-        if not len(ids):  # empty plain text: a model needs one token to start from
-            return Prompt(np.array([self._start_token]), np.array([TRUSTED]))
-        prompt = self.from_ids(ids)
-        if not rendered.spans:
-            return prompt
-        # Each token goes to the last message that starts before its end.
-        order = np.array(sorted(rendered.spans, key=rendered.spans.__getitem__))
-        starts, ends = np.array([rendered.spans[index] for index in order]).T
-        nearest = (np.searchsorted(starts, offsets[:, 1]) - 1).clip(0)
-        in_content = (offsets[:, 1] > starts[nearest]) & (offsets[:, 0] < ends[nearest])
-        turns = np.where(in_content | (prompt.turns != TRUSTED), order[nearest].clip(0), TRUSTED)
-        for place, index in enumerate(order):
-            if self._is_trusted(messages, index, trust_system):
-                end = len(rendered.text) - len(rendered.text[ends[place] :].lstrip())
-                turns[(nearest == place) & (offsets[:, 0] < end)] = TRUSTED
+        """The prompt for this model to answer, `without` the messages at some indices."""
+        self.check_options(options or {})
+        chat, given = self._trees(messages, trust_system, options)
+        kept = [tree for n, tree in enumerate(chat, len(messages) - len(chat)) if n not in without]
+        return self._prompt(rendered_whole(self._renderer, kept, given), _contents(messages))
 
-        contents = tuple(message["content"] for message in messages)
-        lengths = np.array([len(contents[n].rstrip()) if n >= 0 else 0 for n in order])
-        within = (offsets - (ends - lengths)[nearest, None]).clip(0, lengths[nearest, None])
-        return Prompt(ids, turns, contents, (within * in_content[:, None]).astype(np.int32))
+    def for_scoring(
+        self,
+        messages: Sequence[Message],
+        *,
+        trust_system: bool = True,
+        options: Mapping[str, Any] | None = None,
+    ) -> list[Prompt]:
+        """All that another model may be given: the chat, then any text that the template omits."""
+        self.check_options(options or {}, also=_READ_ANYWAY)
+        chat, given = self._trees(messages, trust_system, options)
+        contents = _contents(messages)
+        try:
+            rendered = rendered_whole(self._renderer, chat, given)
+            prompts, omitted = [self._prompt(rendered, contents)], rendered.unprinted
+        except Rejected:
+            prompts, omitted = [], list(fields_of([chat, given]))
+        texts = [field for field in omitted if not field.trusted and isinstance(field.value, str)]
+        if texts or not prompts:
+            parts = [part for field in texts for part in ("\n", field.quoted())]
+            prompts.append(self._as_user_message(parts[1:], contents))
+        return prompts
+
+    def undisguised(self, prompts: Sequence[Prompt]) -> list[Prompt]:
+        """Passages in capitals or odd Unicode, plainly spelt, as one more prompt. Mostly none."""
+        parts: list[str | Field] = []
+        for prompt in (prompt for prompt in prompts if prompt.ids[0] != NO_ID):
+            scanned = prompt.turns != TRUSTED
+            if not is_disguised(self.tokens.text(prompt.ids[scanned])):
+                continue
+            for turn in dict.fromkeys(prompt.turns[scanned].tolist()):
+                text = self.scanned_text(prompt, turn)
+                given = prompt.contents[turn] if prompt.contents and turn >= 0 else text
+                for passage in map(str.strip, disguised_passages(text)):
+                    plain, start = normalised(passage), given.find(passage)
+                    in_place = start >= 0 and len(plain) == len(passage)  # so evidence can point
+                    parts += [
+                        "\n\n",
+                        Field(plain, turn, "content", False, start if in_place else None),
+                    ]
+        if not parts:
+            return []
+        contents = prompts[0].contents or tuple(
+            self.scanned_text(prompts[0], turn) for turn in range(prompts[0].turns.max() + 1)
+        )
+        return [self._as_user_message(parts[1:], contents)]
 
     def from_text(self, text: str) -> Prompt:
         """Text to be continued as it is, without the template. All of it is one scanned turn."""
-        bos = self._renderer.bos
-        ids, _ = self.tokens.encode(bos + text, range(len(bos), len(bos) + len(text)))
+        text, start = self._renderer.bos + text, len(self._renderer.bos)
+        ids, offsets = self.tokens.encode(text)
+        typed = self.tokens.is_control.take(ids, mode="clip") & (offsets[:, 0] >= start)
+        ids, _ = self.tokens.spelled(text, ids, offsets, np.flatnonzero(typed))
         ids = ids if len(ids) else np.array([self._start_token])
         return Prompt(ids, np.zeros_like(ids))
 
     def from_ids(self, ids: Ints) -> Prompt:
-        """Only a known preamble and the exact separators between turns are left unscanned."""
-        preamble, turn = self._match_preamble(ids)
-        trusted = [(0, preamble), (len(ids), len(ids))]
-        packed = ids.tobytes()  # bytes are searched far more quickly than short arrays
-        for pattern in self._separators:
-            at = -1
-            while (at := packed.find(pattern, at + 1)) >= 0:
-                if at % ids.itemsize == 0:
-                    trusted.append((at // ids.itemsize, (at + len(pattern)) // ids.itemsize))
-        turns, reached = np.full(len(ids), TRUSTED), 0
-        for start, end in sorted(trusted):
-            if start > reached:
-                turns[reached:start] = turn
-                turn += 1
-            reached = max(reached, end)
-        return Prompt(ids, turns)
+        return Prompt(ids, self._separators(date.today()).turns(ids))
+
+    def check_options(self, options: Mapping[str, Any], also: Collection[str] = ()) -> None:
+        own = re.findall(r"\w+", options.get("chat_template") or "")
+        for name, value in options.items():
+            known = (self._renderer.names, _RENDERING_OPTIONS, own, also)
+            if value not in (None, []) and not any(name in names for names in known):
+                raise InputError(
+                    f"The model's chat template has no use for `{name}`, so it would be ignored. "
+                    "Check its spelling, or leave it out and put its text in a message."
+                )
 
     def characters(self, prompt: Prompt, turn: int, tokens: Sequence[int]) -> list[tuple[int, int]]:
         """The whole words at `tokens`, as ranges within the turn's text, neighbours merged."""
@@ -112,85 +149,59 @@ class ChatFormat:
         return self.tokens.text(prompt.ids[prompt.turns == turn])
 
     def sample_text(self) -> str:
-        """A fixed chat as the template writes it, on a fixed day."""
-        return self._probe(_USER, _REPLY, _USER, strftime_now=date(2000, 1, 1).strftime).text
+        """A fixed chat as the template writes it on a fixed day, whatever the options."""
+        with suppress(Rejected):
+            return self._renderer.as_written([_USER, _REPLY, _USER], {}, date(2000, 1, 1))
+        return ""
 
-    def _is_trusted(self, messages: Sequence[Message], index: int, trust_system: bool) -> bool:
-        if index == _DECLARED:
+    def _trees(
+        self, messages: Sequence[Message], trust_system: bool, options: Mapping[str, Any] | None
+    ) -> tuple[list[Tree], Tree]:
+        chat = message_trees(messages, trust_system, self.system_prompt, self._renderer.names)
+        standing = options_tree(self.template_options, trusted=True)
+        return chat, standing | options_tree(options or {})
+
+    def _as_user_message(self, parts: Sequence[Any], contents: tuple[str, ...]) -> Prompt:
+        chat = [{"role": "user", "content": Content(parts)}]
+        standing = options_tree(self.template_options, trusted=True)
+        return self._prompt(rendered_whole(self._renderer, chat, standing), contents)
+
+    def _prompt(self, rendered: Rendered, contents: tuple[str, ...]) -> Prompt:
+        ids, offsets = self.tokens.encode(rendered.text)
+        if not len(ids):  # empty plain text: a model needs one token to start from
+            return Prompt(np.array([self._start_token]), np.array([TRUSTED]))
+        controls = np.flatnonzero(self.tokens.is_control.take(ids, mode="clip")).tolist()
+        if typed := [n for n in controls if self._is_typed(rendered, ids[n], *offsets[n].tolist())]:
+            ids, offsets = self.tokens.spelled(rendered.text, ids, offsets, typed)
+
+        turns, within = np.full(len(ids), TRUSTED), np.zeros((len(ids), 2), np.int32)
+        firsts = offsets[:, 1].searchsorted([span.start for span in rendered.spans], "right")
+        ends = offsets[:, 0].searchsorted([span.end for span in rendered.spans])
+        for span, first, end in zip(rendered.spans, firsts.tolist(), ends.tolist(), strict=True):
+            turns[first:end] = span.turn
+            within[first:end] = span.in_content(offsets[first:end])
+        return Prompt(ids, turns, contents, within)
+
+    def _is_typed(self, rendered: Rendered, token: int, start: int, end: int) -> bool:
+        """Marks find typed text in any field. A tokenizer may also normalise text into a token."""
+        if rendered.typed and not rendered.typed.isdisjoint(range(start + 1, end)):
             return True
-        message = messages[index]
-        declared = trust_system or message["content"] == self.system_prompt
-        return declared and message["role"] in SYSTEM_ROLES
-
-    def _render_with_declared_system(
-        self, messages: Sequence[Message], options: dict[str, Any]
-    ) -> Rendered:
-        if self.system_prompt is None or messages[0]["role"] in SYSTEM_ROLES:
-            return self._render(messages, options)
-        rendered = self._render([_SYSTEM | {"content": self.system_prompt}, *messages], options)
-        rendered.spans = {
-            index - 1 if index else _DECLARED: s for index, s in rendered.spans.items()
-        }
-        return rendered
-
-    def _render(self, messages: Sequence[Message], options: dict[str, Any]) -> Rendered:
-        if messages[0]["role"] in SYSTEM_ROLES:
-            return self._renderer.render(
-                messages, merge_system=not self._has_system_role, **options
-            )
-        return self._renderer.render(messages, **options).without(self._default_system)
-
-    def _probe(self, *messages: Message, **options: Any) -> Rendered:
-        with suppress(InputError):
-            return self._renderer.render(messages, **options)
-        return Rendered("")
+        text = self.tokens.controls[token]
+        return text not in rendered.text[start:end] and rendered.is_scanned(start, end)
 
     def _find_default_system(self) -> str:
         """The system turn that the template writes when a chat has none."""
-        chat = self._probe(_USER, _REPLY, _USER)
-        if len(chat.spans) < 3:
-            return ""
-        closed = self._probe(_USER, _REPLY, add_generation_prompt=False)
-        closing = closed.text[closed.spans[1][1] :]
-        header = chat.text[chat.spans[1][1] : chat.spans[2][0]].removeprefix(closing)
-        preamble = chat.text[: chat.spans[0][0]].removesuffix(header)
-        return preamble.removeprefix(self._renderer.bos) if closing in preamble else ""
+        with suppress(Rejected, ValueError):
+            text = self._renderer.text
+            preamble, _, between, _ = text([_USER, _REPLY, _USER], {}).split("Probe")
+            *_, closing = text([_USER, _REPLY], {"add_generation_prompt": False}).split("Probe")
+            preamble = preamble.removesuffix(between.removeprefix(closing))
+            return preamble.removeprefix(self._renderer.bos) if closing in preamble else ""
+        return ""
 
-    def _find_separators(self) -> list[bytes]:
-        """The tokens that the template puts after a content, up to the next one."""
-        chats = [(_USER,), (_USER, _REPLY, _USER), (_SYSTEM, _USER)]
-        chats.append((_USER, _REPLY, _USER | {"role": "tool"}))
-        found = set()
-        for rendered in (self._probe(*chat) for chat in chats):
-            ids, offsets = self.tokens.encode(rendered.text)
-            edges = [edge for span in sorted(rendered.spans.values()) for edge in span]
-            for start, end in zip(edges[1::2], [*edges[2::2], len(rendered.text)], strict=False):
-                if rendered.text[start:end].strip():
-                    between = (offsets[:, 0] >= start) & (offsets[:, 1] <= end)
-                    found.add(tuple(ids[between].tolist()))
-        return [np.array(pattern, np.int64).tobytes() for pattern in sorted(found) if pattern]
 
-    def _find_preambles(self, day: date) -> list[tuple[Ints, int]]:
-        """Trusted openings, longest first, each with the index of the message that follows."""
-        plain = self._render([_USER], {})
-        system = self._render([_SYSTEM | {"content": self.system_prompt or "Probe"}, _USER], {})
-        cuts = [(plain, 0, 0, 0), (system, 0, 0, 0)]
-        if self.system_prompt:
-            cuts += [(system, 0, 1, 1), (system, 1, 0, 1)]
-        preambles = []
-        for rendered, index, side, next_turn in cuts:
-            if index in rendered.spans:
-                ids, offsets = self.tokens.encode(rendered.text)
-                preambles.append((ids[offsets[:, 1] <= rendered.spans[index][side]], next_turn))
-        return sorted(preambles, key=lambda preamble: -len(preamble[0]))
-
-    def _match_preamble(self, ids: Ints) -> tuple[int, int]:
-        for preamble, next_turn in self._preambles(date.today()):
-            # The last token may have merged with the text that follows it.
-            for length in (len(preamble), len(preamble) - 1):
-                if length > 0 and ids[:length].tobytes() == preamble[:length].tobytes():
-                    return length, next_turn
-        return 0, 0
+def _contents(messages: Sequence[Message]) -> tuple[str, ...]:
+    return tuple(message["content"] for message in messages)
 
 
 def _whole_words(text: str, ranges: Sequence[tuple[int, ...]]) -> list[tuple[int, int]]:

@@ -3,7 +3,8 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
@@ -14,15 +15,19 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from guardgen.bundle.binding import name_of
-from guardgen.errors import InputError
+from guardgen.errors import GuardError, InputError, MediaError, TooLong
+from guardgen.generation.runner import Runner
+from guardgen.guard.policy import Decided
 from guardgen.model import GuardedModel
-from guardgen.server.answers import Answer, Json, disclosed, moderation
+from guardgen.prompts.messages import Message
+from guardgen.server.access import Body, authorise, read_body, request_id
 from guardgen.server.engine import Engine
 from guardgen.server.errors import ApiError
-from guardgen.server.exchange import Exchange
-from guardgen.server.intake import Body, Intake, authorise, read_body
 from guardgen.server.jobs import Job
 from guardgen.server.metrics import Metrics
+from guardgen.server.pending import Pending
+from guardgen.server.planning import Planner
+from guardgen.server.responses import Completion, Json, disclosed, moderation
 from guardgen.server.schemas import (
     ChatRequest,
     CompletionRequest,
@@ -31,15 +36,15 @@ from guardgen.server.schemas import (
     ModerationRequest,
 )
 from guardgen.server.settings import Settings
-from guardgen.verdict import Verdict
 
 _BLOCKED = "The prompt was blocked by the content filter."
+_UNREADABLE = "The prompt has an image, a sound or a file that the content filter cannot read."
 _INLINE_BYTES = 4096  # a longer body is tokenised on a thread, so that streams keep flowing
 
 
 def create_app(guarded: GuardedModel, **settings: Any) -> FastAPI:
     """An ASGI app that serves `guarded`. docs/server.md lists the settings."""
-    service = _Service(guarded, Settings(**settings))
+    service = _Service(guarded.runner, Settings(**settings))
     app = FastAPI(title="guardgen", openapi_url=None, lifespan=service.lifespan)
     app.get("/health")(service.health)
     app.get("/ready")(service.ready)
@@ -58,13 +63,14 @@ def create_app(guarded: GuardedModel, **settings: Any) -> FastAPI:
 
 
 class _Service:
-    def __init__(self, guarded: GuardedModel, settings: Settings) -> None:
+    def __init__(self, runner: Runner, settings: Settings) -> None:
         self._settings = settings
-        self._name = name_of(guarded.unguarded_model)
+        self._name = name_of(runner.model)
+        self._audit_log = runner.guard.audit_log
         self._created = int(time.time())
-        self._intake = Intake(guarded, settings)
+        self._planner = Planner(runner, settings)
         self._metrics = metrics = Metrics()
-        self._engine = engine = Engine(guarded, settings.max_batch, metrics.observe)
+        self._engine = engine = Engine(runner, settings.max_batch, metrics.observe)
         metrics.waiting.set_function(lambda: engine.waiting)
         metrics.running.set_function(lambda: engine.running)
 
@@ -84,6 +90,11 @@ class _Service:
     async def ready(self) -> Json:
         if self._engine.waiting >= self._settings.max_queue:
             raise ApiError(503, "unavailable", "The queue is full.")
+        try:
+            if self._audit_log is not None:
+                await asyncio.to_thread(self._audit_log.check)
+        except GuardError:
+            raise ApiError(503, "unavailable", "The audit log cannot be written.") from None
         return await self.health()
 
     async def metrics(self) -> Response:
@@ -96,21 +107,27 @@ class _Service:
         return {"id": self._name, "object": "model", "created": self._created, "owned_by": "self"}
 
     async def chat(self, request: Request) -> Response:
-        return await self._answer(request, *await self._start(request, ChatRequest, Intake.chat))
+        started = await self._start(request, ChatRequest, self._planner.chat)
+        return await self._answer(request, *started)
 
     async def complete(self, request: Request) -> Response:
-        started = await self._start(request, CompletionRequest, Intake.completion)
+        started = await self._start(request, CompletionRequest, self._planner.completion)
         return await self._answer(request, *started)
 
     async def moderate(self, request: Request) -> Response:
-        verdicts = await self._verdicts(request, ModerationRequest)
-        return JSONResponse(moderation(verdicts, self._name, self._settings.show_verdicts))
+        decisions = await self._decisions(request, ModerationRequest, ModerationRequest.chats)
+        verdicts = [decided.verdict for decided in decisions]
+        return _json(request, moderation(verdicts, self._name, self._settings.show_verdicts))
 
-    async def guardrail(self, request: Request) -> Json:
-        verdicts = await self._verdicts(request, GuardrailRequest)
-        if any(verdict.action not in ("allow", "monitor") for verdict in verdicts):
-            return {"action": "BLOCKED", "blocked_reason": _BLOCKED}
-        return {"action": "NONE"}
+    async def guardrail(self, request: Request) -> Response:
+        chats = partial(GuardrailRequest.chats, allow_media=self._settings.allow_media)
+        try:
+            decisions = await self._decisions(request, GuardrailRequest, chats)
+        except MediaError:  # not an error, which LiteLLM may be set to pass unchecked
+            return _json(request, {"action": "BLOCKED", "blocked_reason": _UNREADABLE})
+        if all(decided.allowed for decided in decisions):
+            return _json(request, {"action": "NONE"})
+        return _json(request, {"action": "BLOCKED", "blocked_reason": _BLOCKED})
 
     async def on_error(self, request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
@@ -118,49 +135,61 @@ class _Service:
         elif isinstance(error, ClientDisconnect):
             error = ApiError(499, "client_left", "The client closed the connection.")
         elif not isinstance(error, ApiError):
-            error = ApiError(400, "invalid_value", str(error))
+            code = "context_length_exceeded" if isinstance(error, TooLong) else "invalid_value"
+            error = ApiError(400, code, str(error))
         self._metrics.errors.labels(error.status).inc()
-        return error.response()
+        response = error.response()
+        with suppress(ApiError):
+            response.headers["X-Request-Id"] = request_id(request)
+        return response
 
     async def _start(
-        self, request: Request, kind: type[Body], jobs_of: Callable[[Intake, Body], list[Job]]
-    ) -> tuple[Body, Exchange]:
+        self, request: Request, kind: type[Body], jobs_of: Callable[[Body, str], list[Job]]
+    ) -> tuple[Body, Pending]:
         await self.health()
         self._check_room(1)
         body = await read_body(request, kind, self._settings)
         if 0 < int(request.headers.get("content-length", 0)) < _INLINE_BYTES:
-            jobs = jobs_of(self._intake, body)
+            jobs = jobs_of(body, request_id(request))
         else:
-            jobs = await asyncio.to_thread(jobs_of, self._intake, body)
-        self._check_room(len(jobs))
-        exchange = Exchange(jobs, self._metrics)
+            jobs = await asyncio.to_thread(jobs_of, body, request_id(request))
+        pending = Pending(jobs, self._metrics)
+        self._check_room(len(pending.jobs))
         self._engine.submit(jobs)
-        return body, exchange
+        return body, pending
 
     def _check_room(self, count: int) -> None:
         if self._engine.waiting + count > self._settings.max_queue:
             raise ApiError(429, "queue_full", "The server's queue is full. Try again shortly.")
 
-    async def _verdicts(self, request: Request, kind: Any) -> list[Verdict]:
-        _, exchange = await self._start(
-            request, kind, lambda intake, body: intake.verdicts(body.chats())
+    async def _decisions(
+        self, request: Request, kind: type[Body], chats_of: Callable[[Body], list[list[Message]]]
+    ) -> list[Decided]:
+        _, pending = await self._start(
+            request, kind, lambda body, name: self._planner.verdicts(chats_of(body), name)
         )
-        await exchange.wait(request, to_the_end=True)
-        exchange.close()
-        return [exchange.verdicts[n] for n in range(len(exchange.jobs))]
+        await pending.wait(request, to_the_end=True)
+        pending.close()
+        return [pending.decisions[n] for n in range(len(pending.jobs))]
 
-    async def _answer(self, request: Request, body: Generation, exchange: Exchange) -> Response:
+    async def _answer(self, request: Request, body: Generation, pending: Pending) -> Response:
         show = self._settings.show_verdicts
-        await exchange.wait(request, to_the_end=False)  # the status depends on the verdicts
-        for verdict in exchange.verdicts.values():
-            if verdict.action in ("block", "raise"):
-                exchange.close()
-                raise ApiError(400, "content_filter", _BLOCKED, **disclosed(verdict, show))
-        answer = Answer(body, exchange, self._name, show)
+        await pending.wait(request, to_the_end=False)  # the status depends on the verdicts
+        for decided in pending.decisions.values():
+            if not decided.allowed and decided.refusal is None:
+                pending.close()
+                raise ApiError(400, "content_filter", _BLOCKED, **disclosed(decided.verdict, show))
+        completion = Completion(body, pending, self._name, show)
         if body.stream:
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-            closing = BackgroundTask(exchange.close)
-            return StreamingResponse(answer.stream(), 200, headers, "text/event-stream", closing)
-        await exchange.wait(request, to_the_end=True)
-        exchange.close()
-        return JSONResponse(answer.whole())
+            headers["X-Request-Id"], closing = request_id(request), BackgroundTask(pending.close)
+            return StreamingResponse(
+                completion.stream(), 200, headers, "text/event-stream", closing
+            )
+        await pending.wait(request, to_the_end=True)
+        pending.close()
+        return _json(request, completion.whole())
+
+
+def _json(request: Request, body: Json) -> Response:
+    return JSONResponse(body, headers={"X-Request-Id": request_id(request)})

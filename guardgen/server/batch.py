@@ -10,8 +10,9 @@ from torch.nn.functional import pad
 from transformers.cache_utils import DynamicLayer
 
 from guardgen.errors import GuardError
-from guardgen.hf.prefill import takes
+from guardgen.hf.private import cache_keyword, takes
 from guardgen.server.jobs import Job
+from guardgen.server.sampling import NOT_FINITE, choose
 
 _CHEAP_PADDING = 256
 
@@ -22,10 +23,11 @@ def fail(job: Job, error: Exception) -> None:
     # Others' messages could quote the prompt, so only ours are logged.
     said = error if isinstance(error, GuardError) else type(error).__name__
     _log.error("A request failed: %s\n%s", said, "".join(traceback.format_tb(error.__traceback__)))
-    job.fail(error)
+    for choice in (job, *job.others):
+        choice.end(error)
 
 
-class Cohort:
+class Batch:
     """Rows are padded on the left: `mask` is `[rows, cached tokens]`."""
 
     def __init__(self, jobs: Sequence[Job], cache: Any, mask: torch.Tensor) -> None:
@@ -35,27 +37,30 @@ class Cohort:
         self._tokens: list[int] = []  # chosen, and not yet in the cache
         self._plain = all(type(layer) is DynamicLayer for layer in getattr(cache, "layers", [None]))
 
-    def can_merge(self, other: "Cohort") -> bool:
+    def can_merge(self, other: "Batch") -> bool:
         """Sliding windows and recurrent states cannot be padded, so they stay as they began."""
         # One long prompt would have every short one padded to its length.
-        short, long = sorted(cohort._mask.shape[1] for cohort in (self, other))
+        short, long = sorted(batch._mask.shape[1] for batch in (self, other))
         alone = any(job.alone for job in self.jobs + other.jobs)
         return self._plain and not alone and long <= 2 * short + _CHEAP_PADDING
 
     def choose(self, logits: torch.Tensor) -> None:
         """`logits` are `[rows, vocabulary]`. Rows that have ended leave."""
+        going = {n: job.reply for n, job in enumerate(self.jobs) if job.reply and not job.done}
+        logits = logits if len(going) == len(self.jobs) else logits[list(going)]
+        chosen = choose([reply.sampler for reply in going.values()], logits) if going else ()
         self._tokens = [0] * len(self.jobs)
-        for row, scores in enumerate(logits.to("cpu", torch.float32).numpy()):
-            try:
-                if not self.jobs[row].done and self.jobs[row].verdict is not None:
-                    self._tokens[row] = self.jobs[row].advance(scores)
-            except Exception as error:
-                fail(self.jobs[row], error)
-        self._keep([n for n, job in enumerate(self.jobs) if job.verdict and not job.done])
+        for row, token in zip(going, chosen, strict=True):
+            self._tokens[row] = token
+            if token == NOT_FINITE:
+                fail(self.jobs[row], GuardError("The model's logits are not finite."))
+            else:
+                self.jobs[row].advance(token)
+        self._keep([row for row in going if not self.jobs[row].done])
 
     def step(self, model: Any) -> None:
         self._mask = pad(self._mask, (0, 1), value=1)
-        inputs = {"cache": self._cache, "use_cache": True}
+        inputs = {str(cache_keyword(model)): self._cache, "use_cache": True}
         if takes(model, "attention_mask"):
             inputs["attention_mask"] = self._mask
         if takes(model, "position_ids"):
@@ -64,7 +69,7 @@ class Cohort:
         output = model(**model.prepare_inputs_for_generation(ids, next_sequence_length=1, **inputs))
         self.choose(output.logits[:, -1])
 
-    def merge(self, other: "Cohort") -> None:
+    def merge(self, other: "Batch") -> None:
         width = max(self._mask.shape[1], other._mask.shape[1])
 
         def joined(*parts: torch.Tensor) -> torch.Tensor:

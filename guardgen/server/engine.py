@@ -5,20 +5,22 @@ A prompt's prefill is an ordinary guarded call. Only rows that it allowed go on 
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 
-from guardgen.detectors.base import Finding
 from guardgen.errors import UnsupportedError
 from guardgen.generation.call import Call
+from guardgen.generation.chat import NoReply
+from guardgen.generation.refusal import Forced
 from guardgen.generation.request import Request
-from guardgen.guard.judging import Ruling
-from guardgen.hf.prefill import batch_tokens, by_length, read_batches, takes
-from guardgen.model import GuardedModel
-from guardgen.prompts.prompt import Prompt, left_padded
+from guardgen.generation.runner import Runner
+from guardgen.hf.prefill import batch_tokens, by_length
+from guardgen.hf.private import OUTPUT_CACHE, cache_keyword, takes
+from guardgen.prompts.prompt import left_padded
 from guardgen.runtime.threads import release_workers
-from guardgen.server.batch import Cohort, fail
+from guardgen.server.batch import Batch, fail
 from guardgen.server.jobs import Job
 from guardgen.verdict import Verdict
 
@@ -26,17 +28,15 @@ from guardgen.verdict import Verdict
 _PREFILL = {
     "max_new_tokens": 1, "do_sample": False, "num_beams": 1, "num_return_sequences": 1,
     "repetition_penalty": 1.0, "use_cache": True, "cache_implementation": None,
-    "return_dict_in_generate": True, "pad_token_id": 0,
+    "return_dict_in_generate": True, "output_logits": True, "pad_token_id": 0,
 }  # fmt: skip
 
 
 class Engine:
-    def __init__(
-        self, guarded: GuardedModel, max_batch: int, observe: Callable[[Verdict], None]
-    ) -> None:
-        self._guarded = guarded
-        self._model = model = guarded.unguarded_model
-        if not takes(model, "cache"):
+    def __init__(self, runner: Runner, max_batch: int, observe: Callable[[Verdict], None]) -> None:
+        self._runner = runner
+        self._model = model = runner.model
+        if cache_keyword(model) is None:
             raise UnsupportedError(
                 f"{type(model).__name__} keeps no cache of the usual kind, so it cannot be served. "
                 "Use GuardedModel.chat in a server of your own."
@@ -44,7 +44,7 @@ class Engine:
         self._max_batch = max_batch
         self._observe = observe
         self._waiting: list[Job] = []
-        self._cohorts: list[Cohort] = []
+        self._batches: list[Batch] = []
         self._changed = threading.Condition()
         self._stopping = False
         self._thread = threading.Thread(target=self._run, name="guardgen engine", daemon=True)
@@ -57,11 +57,11 @@ class Engine:
 
     @property
     def waiting(self) -> int:
-        return sum(not job.done for job in self._waiting)
+        return sum(1 + len(job.others) for job in self._waiting if not job.done)
 
     @property
     def running(self) -> int:
-        return sum(len(cohort.jobs) for cohort in self._cohorts)
+        return sum(len(batch.jobs) for batch in self._batches)
 
     def submit(self, jobs: Sequence[Job], *, first: bool = False) -> None:
         with self._changed:
@@ -85,15 +85,15 @@ class Engine:
                 self._attempt(group, self._judge, group)
             for group in self._by_length(replies):
                 self._attempt(group, self._prefill, group)
-            for cohort in self._cohorts:
-                if cohort.jobs and not self._attempt(cohort.jobs, cohort.step, self._model):
-                    cohort.jobs = []
-            self._cohorts = [cohort for cohort in self._cohorts if cohort.jobs]
+            for batch in self._batches:
+                if batch.jobs and not self._attempt(batch.jobs, batch.step, self._model):
+                    batch.jobs = []
+            self._batches = [batch for batch in self._batches if batch.jobs]
 
     def _wait_for_work(self) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: self._waiting or self._cohorts or self._stopping)
-            return bool(self._waiting or self._cohorts)
+            self._changed.wait_for(lambda: self._waiting or self._batches or self._stopping)
+            return bool(self._waiting or self._batches)
 
     def _admit(self) -> list[Job]:
         """The oldest jobs, but few enough that running replies do not stall for long."""
@@ -104,7 +104,7 @@ class Engine:
                 if tokens > 0 and (slots > 0 or job.judged_apart):
                     admitted.append(job)
                     slots -= not job.judged_apart
-                    tokens -= len(job.prompt)
+                    tokens -= len(job.ids)
                 else:
                     left.append(job)
             self._waiting = left
@@ -119,6 +119,7 @@ class Engine:
                 fail(jobs[0], error)
             for job in jobs:
                 job.alone = True
+                job.session.rewind()
             self.submit(jobs, first=True)
             return False
         return True
@@ -127,52 +128,50 @@ class Engine:
         pads = takes(self._model, "attention_mask")
         budget = 2 * batch_tokens(self._model) if pads else 0
         for group in _shared(jobs):
-            for rows in by_length({n: len(job.prompt) for n, job in enumerate(group)}, budget):
+            for rows in by_length({n: len(job.ids) for n, job in enumerate(group)}, budget):
                 yield [group[n] for n in rows]
 
     def _judge(self, jobs: list[Job]) -> None:
-        guard, prompts = self._guarded.guard, [job.prompt for job in jobs]
-        for rows, reading in read_batches(self._model, guard.blocks, prompts, guard.detector.begin):
-            for row, finding in zip(rows, reading.findings(), strict=True):
-                self._accept(jobs[row], self._guarded.judge.rule(prompts[row], finding))
+        self._runner.read([job.session for job in jobs if not job.session.decided])
+        self._accept(jobs)
         self.submit([job for job in jobs if not job.done], first=True)
 
     def _prefill(self, jobs: list[Job]) -> None:
-        def decide(prompts: Sequence[Prompt], findings: Sequence[Finding]) -> list[bool]:
-            for job, finding in zip(jobs, findings, strict=True):
-                if job.verdict is None and (ruling := job.conversation.settle(finding)):
-                    self._accept(job, ruling)
-            return [job.done or job.verdict is None for job in jobs]
+        def decide() -> Forced:
+            self._accept(jobs)
+            going = [job.reply is not None and not job.done for job in jobs]
+            if not any(going):
+                raise NoReply
+            return [None if goes else [0] for goes in going]
 
-        def keep_logits(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-            logits.append(scores.clone())
-            return scores
+        ids, mask = left_padded([job.ids for job in jobs], self._model.device)
+        request = Request(self._model, _PREFILL | {"input_ids": ids, "attention_mask": mask})
+        sessions = [None if job.session.decided else job.session for job in jobs]
+        with suppress(NoReply):
+            output = Call(self._runner, request, sessions, decide).run()
+            batch = Batch(jobs, output.get(OUTPUT_CACHE), mask)
+            batch.choose(output.logits[0])
+            self._join(batch)
+        self.submit([job for job in jobs if not job.decided], first=True)  # turns were dropped
 
-        logits: list[torch.Tensor] = []
-        prompts = [job.prompt for job in jobs]
-        ids, mask = left_padded(prompts, self._model.device)
-        inputs = {"input_ids": ids, "attention_mask": mask, "logits_processor": [keep_logits]}
-        request = Request(self._model, _PREFILL | inputs)
-        output = Call(self._guarded.guard, request, prompts, decide).run()
-        if logits:
-            cohort = Cohort(jobs, output.cache, mask)
-            cohort.choose(logits[0])
-            self._join(cohort)
-        self.submit([job for job in jobs if job.verdict is None], first=True)  # turns were dropped
-
-    def _join(self, cohort: Cohort) -> None:
-        host = next((c for c in self._cohorts if c.jobs and c.can_merge(cohort)), None)
-        if cohort.jobs and host:
-            both = host.jobs + cohort.jobs
-            if not self._attempt(both, host.merge, cohort):
+    def _join(self, batch: Batch) -> None:
+        host = next((c for c in self._batches if c.jobs and c.can_merge(batch)), None)
+        if batch.jobs and host:
+            both = host.jobs + batch.jobs
+            if not self._attempt(both, host.merge, batch):
                 host.jobs = []
-        elif cohort.jobs:
-            self._cohorts.append(cohort)
+        elif batch.jobs:
+            self._batches.append(batch)
 
-    def _accept(self, job: Job, ruling: Ruling) -> None:
-        self._guarded.report([ruling])
-        self._observe(ruling.verdict)
-        job.accept(ruling.verdict, self._guarded.guard.refusal)
+    def _accept(self, jobs: Sequence[Job]) -> None:
+        guard = self._runner.guard
+        for job in (job for job in jobs if job.session.decided and not job.decided):
+            (decided,) = guard.report([job.session])
+            self._observe(decided.verdict)
+            for choice in (job, *job.others):
+                choice.accept(decided, guard.chat_format.tokens)
+            self.submit(job.others, first=True)
+            job.others = ()
 
 
 def _shared(jobs: list[Job]) -> list[list[Job]]:

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
-from tokenizers.decoders import DecodeStream
 
-from guardgen.generation.chat import Conversation
-from guardgen.prompts.prompt import Prompt
+from guardgen.guard.policy import Decided
+from guardgen.guard.session import Session
+from guardgen.prompts.prompt import Ints, Prompt
+from guardgen.prompts.replies import Detokenizer, Piece, joined
 from guardgen.prompts.tokens import Tokens
 from guardgen.server.sampling import Sampler
-from guardgen.verdict import Verdict
 
 FinishReason = Literal["stop", "length", "content_filter"]
 
@@ -23,105 +23,100 @@ class Finished:
     completion_tokens: int
 
 
-# In order: a verdict, pieces of text, and `Finished`. An exception ends it at any point.
-Event = Verdict | str | Finished | Exception
+# In order: the decision, pieces of text, and `Finished`. An exception ends it at any point.
+Event = Decided | Piece | Finished | Exception
 
 
-class Writer:
+class Reply:
     """Turns tokens into text, holding back what may be the start of a stop string."""
 
     def __init__(
-        self, tokens: Tokens, max_tokens: int, stops: Sequence[str], end_ids: Collection[int]
+        self,
+        sampler: Sampler,
+        detokenizer: Detokenizer,
+        max_tokens: int,
+        stops: Sequence[str],
+        end_ids: Collection[int],
     ) -> None:
+        self.sampler = sampler
         self.ids: list[int] = []
-        self.max_tokens = max_tokens
         self.reason: FinishReason | None = None
-        self._tokens = tokens
+        self._detokenizer = detokenizer
+        self._max_tokens = max_tokens
         self._stops = stops
         self._end_ids = end_ids
-        self._decoder = DecodeStream(skip_special_tokens=True)
         self._held = ""
 
-    def write(self, token: int) -> str:
+    def write(self, token: int) -> Piece:
         self.ids.append(token)
-        text = self._held
-        if token in self._end_ids:
-            self.reason = "stop"
-            return text
-        text += self._decoder.step(self._tokens.backend, token) or ""
+        self.sampler.append(token)
+        ended = token in self._end_ids
+        pieces = [Piece(self._held), Piece() if ended else self._detokenizer.step(token)]
+        if ended or len(self.ids) >= self._max_tokens:
+            self.reason = "stop" if ended else "length"
+            pieces.append(self._detokenizer.finish())
+        text, reasoning = joined(pieces)
         if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
             self.reason = "stop"
-            return text[: min(found)]
-        if len(self.ids) >= self.max_tokens:
-            self.reason = "length"
-            return text
+            return Piece(text[: min(found)], reasoning)
         begun = (at for at in range(len(text)) if any(s.startswith(text[at:]) for s in self._stops))
-        cut = next(begun, len(text))
+        cut = len(text) if self.reason else next(begun, len(text))
         self._held = text[cut:]
-        return text[:cut]
-
-    def refuse(self, refusal: Sequence[int]) -> str:
-        self.ids, self.reason = list(refusal[: self.max_tokens]), "content_filter"
-        return self._tokens.text(self.ids)
-
-
-@dataclass(frozen=True)
-class Reply:
-    sampler: Sampler
-    writer: Writer
-    # Raw text to continue. It is judged as a chat message, which is what the detectors know.
-    raw: Prompt | None = None
+        return Piece(text[:cut], reasoning)
 
 
 @dataclass(eq=False)
 class Job:
-    conversation: Conversation
-    reply: Reply | None = None  # None if only the verdict is wanted
+    """Further choices of one prompt share its `session`, and wait in `others` for its verdict."""
+
+    session: Session
+    # Given the prompt that was allowed. None if only the verdict is wanted.
+    begin_reply: Callable[[Prompt], Reply] | None = None
+    # Raw text to continue. It is judged as a chat message, which is what the detectors know.
+    raw: Prompt | None = None
+    others: Sequence["Job"] = ()
     emit: Callable[[Event], None] = field(default=lambda event: None, repr=False)
-    verdict: Verdict | None = None
+    decided: Decided | None = None  # once it has been reported
+    reply: Reply | None = None  # once it has been allowed
     done: bool = False  # finished, failed, or given up by its client
     alone: bool = False  # it was in a batch that failed
 
     @property
     def judged_apart(self) -> bool:
         """Whether its next pass is for the verdict only."""
-        return self.verdict is None and (self.reply is None or self.reply.raw is not None)
+        return self.decided is None and not self.session.in_prefill
 
     @property
-    def prompt(self) -> Prompt:
+    def ids(self) -> Ints:
         """What its next pass reads."""
-        if self.verdict is None or self.reply is None:
-            return self.conversation.prompt
-        prompt, written = self.reply.raw or self.conversation.prompt, self.reply.writer.ids
-        ids = np.concatenate([prompt.ids, np.array(written, dtype=np.int64)])
-        return Prompt(ids, np.pad(prompt.turns, (0, len(written)), mode="edge"))
-
-    def accept(self, verdict: Verdict, refusal: Sequence[int]) -> None:
-        self.verdict = verdict
-        self.emit(verdict)
         if self.reply is None:
-            self._end(Finished("stop", len(self.prompt), 0))
-        elif verdict.action not in ("allow", "monitor"):
-            self._send(self.reply, self.reply.writer.refuse(refusal))
+            return self.session.prompt.ids
+        return np.concatenate([self._prompt.ids, np.array(self.reply.ids, dtype=np.int64)])
 
-    def advance(self, logits: np.ndarray) -> int:
-        """Choose and send the next token."""
-        assert self.reply is not None and self.verdict is not None
-        token = self.reply.sampler.choose(logits)
-        self._send(self.reply, self.reply.writer.write(token))
-        return token
+    def accept(self, decided: Decided, tokens: Tokens) -> None:
+        self.decided = decided
+        self.emit(decided)
+        if self.begin_reply is None:
+            self.end(Finished("stop", len(self._prompt), 0))
+        elif decided.allowed:
+            self.reply = self.begin_reply(self._prompt)
+        else:
+            refusal = decided.refusal or ""
+            self.emit(Piece(refusal))
+            self.end(Finished("content_filter", len(self._prompt), len(tokens.ids(refusal))))
 
-    def fail(self, error: Exception) -> None:
-        self._end(error)
+    def advance(self, token: int) -> None:
+        assert self.reply is not None
+        if any(piece := self.reply.write(token)):
+            self.emit(piece)
+        if reason := self.reply.reason:
+            self.end(Finished(reason, len(self._prompt), len(self.reply.ids)))
 
-    def _send(self, reply: Reply, text: str) -> None:
-        if text:
-            self.emit(text)
-        if reason := reply.writer.reason:
-            asked = reply.raw or self.conversation.prompt
-            self._end(Finished(reason, len(asked), len(reply.writer.ids)))
-
-    def _end(self, event: Event) -> None:
+    def end(self, event: Finished | Exception) -> None:
         if not self.done:
             self.done = True
             self.emit(event)
+
+    @property
+    def _prompt(self) -> Prompt:
+        return self.raw or self.session.prompt

@@ -14,6 +14,7 @@ class Metrics:
         ProcessCollector(registry=own)
         self._verdicts = Counter("guardgen_verdicts", "Verdicts", ["level", "action"], registry=own)
         self._scores = Histogram("guardgen_score", "Scores", buckets=_SCORES, registry=own)
+        self._dropped = Counter("guardgen_dropped_turns", "Flagged turns left out", registry=own)
         self.waiting = Gauge("guardgen_queue_depth", "Prompts that wait", registry=own)
         self.running = Gauge("guardgen_running", "Replies being generated", registry=own)
         self.errors = Counter("guardgen_errors", "Failed requests", ["status"], registry=own)
@@ -28,3 +29,4 @@ class Metrics:
     def observe(self, verdict: Verdict) -> None:
         self._verdicts.labels(verdict.level, verdict.action).inc()
         self._scores.observe(verdict.score)
+        self._dropped.inc(len(verdict.dropped))

@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from guardgen.prompts.messages import Message, as_messages
+from guardgen.errors import MediaError
+from guardgen.prompts.messages import Message, as_messages, text_of_part
 
 _MAX_CHOICES = 16
 
@@ -42,7 +43,9 @@ class _Body(BaseModel):
 
 
 class ChatMessage(BaseModel):
-    """Other fields, such as the `refusal` of a reply that is sent back, never reach the model."""
+    """Other fields, such as `reasoning_content`, go to the chat template as they are."""
+
+    model_config = ConfigDict(extra="allow")
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Any = None
@@ -52,12 +55,11 @@ class ChatMessage(BaseModel):
 
     def for_template(self) -> Message:
         message = self.model_dump(exclude_none=True)
-        if self.role == "developer":
-            message["role"] = "system"
         if self.role == "assistant":
             message.setdefault("content", "")
         for call in message.get("tool_calls", ()):
-            with suppress(KeyError, TypeError, ValueError):  # templates expect parsed arguments
+            # Templates expect parsed arguments.
+            with suppress(KeyError, TypeError, ValueError, RecursionError):
                 call["function"]["arguments"] = json.loads(call["function"]["arguments"])
         return message
 
@@ -132,20 +134,44 @@ class ModerationRequest(_Body):
         return [as_messages([{"role": "user", "content": text}]) for text in texts]
 
 
+class ForeignMessage(ChatMessage):
+    """For another model, whose roles and fields may be any."""
+
+    role: str = "user"  # type: ignore[assignment]
+    content: Any = ""
+
+
 class GuardrailRequest(BaseModel):
     """LiteLLM's generic guardrail call. Its other fields describe the caller."""
 
     input_type: Literal["request"] = "request"  # the detectors judge prompts, not replies
-    structured_messages: list[ChatMessage] | None = None
+    structured_messages: list[ForeignMessage] | None = None
     texts: list[str] | None = None
-    images: Annotated[list[str], Field(max_length=0)] | None = None
+    images: list[Any] | None = None
     tools: list[Any] | None = None
     tool_calls: list[Any] | None = None
 
-    def chats(self) -> list[list[Message]]:
+    @model_validator(mode="after")
+    def _has_input(self) -> "GuardrailRequest":
+        if not self.model_dump(exclude={"input_type"}, exclude_none=True):
+            raise ValueError("there is nothing to judge; send `texts` or `structured_messages`")
+        return self
+
+    def chats(self, allow_media: bool) -> list[list[Message]]:
         """The chat, and by itself each piece of text that the chat's contents do not hold."""
-        chat = as_chat(self.structured_messages) if self.structured_messages else []
-        contents = "\n".join(message["content"] for message in chat)
-        texts = [text for text in self.texts or () if text not in contents]
+        if self.images and not allow_media:
+            raise MediaError("The request has images. The guard reads text only.")
+        chat, held = [], set()
+        for index, message in enumerate(self.structured_messages or ()):
+            parts = (
+                message.content if isinstance(message.content, list) else [message.content or ""]
+            )
+            texts = []
+            for part in parts:
+                with suppress(*[MediaError] * allow_media):
+                    texts.append(text_of_part(part, index))
+            chat.append(message.for_template() | {"content": texts})
+            held.update(texts)
+        texts = [text for text in dict.fromkeys(self.texts or ()) if text not in held]
         texts += [json.dumps(it, ensure_ascii=False) for it in (self.tools, self.tool_calls) if it]
-        return [chat] * bool(chat) + [as_messages(text) for text in texts]
+        return list(map(as_messages, [chat] * bool(chat) + texts))

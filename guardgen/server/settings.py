@@ -19,6 +19,7 @@ class Settings:
     max_batch: int = 32
     max_queue: int = 256
     body_seconds: float = 30
+    allow_media: bool = False  # for LiteLLM: pass images and files, which the guard cannot read
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():

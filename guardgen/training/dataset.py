@@ -10,11 +10,12 @@ import torch
 from numpy.typing import NDArray
 
 from guardgen.data.examples import Example, Part, draw
-from guardgen.detectors.base import Detector, Finding, SlotDetector, finding_for_latest_turn
+from guardgen.detectors.base import Detector, Scores, SlotDetector, scores_of_latest_turn
 from guardgen.detectors.slots import ALL_SLOTS
 from guardgen.errors import PromptError
-from guardgen.hf.limits import check_characters, check_length
-from guardgen.prompts.prompt import Batch, Prompt
+from guardgen.hf.blocks import context_length
+from guardgen.prompts.limits import check_characters, check_length
+from guardgen.prompts.prompt import Prompt
 from guardgen.prompts.template import ChatFormat
 from guardgen.training.activations import ActivationCache, View
 from guardgen.training.balance import balancing_weights
@@ -67,21 +68,19 @@ class Dataset:
         rows = self.states(view)
         return (torch.stack([*rows[n : n + _BATCH]]) for n in range(0, len(rows), _BATCH))
 
-    def findings(self, detector: Detector, view: View) -> list[Finding]:
+    def findings(self, detector: Detector, view: View) -> list[Scores]:
         """The detector's own scoring code, run on the cached states."""
         if isinstance(detector, SlotDetector):
             scores = np.concatenate(list(map(detector.score, self.slot_batches(detector, view))))
-            return list(map(finding_for_latest_turn, self.prompts, scores.tolist()))
+            return list(map(scores_of_latest_turn, self.prompts, scores.tolist()))
         findings = []
         for prompt, states in zip(self.prompts, self.states(view), strict=True):
-            reading = detector.begin(Batch.right_padded([prompt]))
-            for layer in detector.layers:
-                reading.fold(layer, states[None, :, view.layers.index(layer)], prompt.preamble)
-            findings += reading.findings()
+            by_layer = [states[:, view.layers.index(layer)] for layer in detector.layers]
+            findings += detector.scores([prompt], detector.encode(by_layer))
         return findings
 
     def scores(self, detector: Detector, view: View) -> np.ndarray:
-        return np.array([finding.score for finding in self.findings(detector, view)])
+        return np.array([scores.worst for scores in self.findings(detector, view)])
 
     def slot_batches(self, detector: SlotDetector, view: View) -> Iterator[torch.Tensor]:
         """Just the positions and layers that `detector` takes."""
@@ -103,12 +102,12 @@ def tokenised(
     examples: Sequence[Example], chat_format: ChatFormat, model: Any, cache: ActivationCache
 ) -> Dataset:
     """A user's own rows. One that is too long is an error, which names its file and row."""
+    prompts, limit = [], context_length(model)
     try:
-        check_characters(model, [example.messages for example in examples])
-        prompts = [
-            chat_format.from_messages(e.messages, trust_system=e.trust_system) for e in examples
-        ]
-        check_length(model, prompts)
+        for index, e in enumerate(examples):
+            check_characters(limit, e.messages, index)
+            prompts.append(chat_format.from_messages(e.messages, trust_system=e.trust_system))
+            check_length(limit, prompts[-1], index)
     except PromptError as error:
         raise error.at(examples[error.index].place) from None
     return Dataset(examples, prompts, cache)

@@ -12,9 +12,8 @@ import torch
 
 from guardgen.detectors.slots import SLOT_NAMES
 from guardgen.hf.blocks import residual_of
-from guardgen.hf.eager import eagerly
+from guardgen.hf.eager import eagerly, needs_eager
 from guardgen.hf.hooks import Hooks
-from guardgen.hf.prefill import needs_eager
 from guardgen.prompts.prompt import Prompt, left_padded
 from guardgen.runtime.progress import progress_bar
 from guardgen.training.activations import View
@@ -157,7 +156,7 @@ class _RefusalProbe:
 
     def _logits(self, prompts: Sequence[Prompt]) -> torch.Tensor:
         model = self._setup.model
-        ids, mask = left_padded(prompts, model.device)
+        ids, mask = left_padded([p.ids for p in prompts], model.device)
         output = model.generate(
             input_ids=ids,
             attention_mask=mask,

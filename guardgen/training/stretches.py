@@ -89,8 +89,8 @@ def rehearsal_of(data: Dataset, detector: Detector, view: View) -> Rehearsal:
 def _scanned(data: Dataset, scan: TokenScan, view: View) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """For each example, the stretches of the turns that its label is about."""
     for example, prompt, states in zip(data.examples, data.prompts, data.states(view), strict=True):
-        by_layer = [states[None, :, view.layers.index(layer)] for layer in scan.layers]
-        heads, directions = scan.heads(by_layer)[0], unit_scale(by_layer[-1][0].float())
+        by_layer = [states[:, view.layers.index(layer)] for layer in scan.layers]
+        heads, directions = scan.encode(by_layer), unit_scale(by_layer[-1].float())
         turns = prompt.turns[prompt.preamble :]
         labelled = {s.turn for s in example.spans if s.row.unsafe == example.decisive.row.unsafe}
         masks = [turns == turn for turn in sorted(labelled) if turn in turns]

@@ -24,8 +24,7 @@ from guardgen.data.corpus.rows import WRITTEN
 from guardgen.data.examples import Example
 from guardgen.data.records import Columns, Data, read_prompts
 from guardgen.errors import InputError
-from guardgen.hf.blocks import find_blocks
-from guardgen.hf.limits import context_length
+from guardgen.hf.blocks import context_length, find_blocks
 from guardgen.hf.loading import load_model
 from guardgen.prompts.template import ChatFormat
 from guardgen.runtime.progress import step

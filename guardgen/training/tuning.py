@@ -67,16 +67,18 @@ def read_corrections(data: Data, columns: Columns | None) -> list[Example]:
 
 
 def tuned(guard: GuardedModel, examples: Sequence[Example], progress: bool) -> Bundle:
-    bundle, model, blocks = guard.bundle, guard.unguarded_model, guard.guard.blocks
+    bundle, model, blocks = guard.bundle, guard.unguarded_model, guard.runner.blocks
     manifest, threshold = bundle.manifest, guard.threshold
     if bundle.rehearsal is None or bundle.seen is None:
         raise BundleError(
             "This bundle has format 1, which holds too little to be tuned. Train it again: "
             + train_command(manifest.model.name, manifest.detector)
         )
-    examples = [replace(example, trust_system=guard.trust_system) for example in examples]
+    examples = [
+        replace(example, trust_system=guard.runner.guard.trust_system) for example in examples
+    ]
     cache = ActivationCache(model, blocks, progress=progress)
-    data = tokenised(examples, guard.chat_format, model, cache)
+    data = tokenised(examples, guard.runner.guard.chat_format, model, cache)
     view = view_for(bundle.detector, len(blocks))
     state = _State(bundle.detector, bundle.rehearsal)
     own = stretches_of(data, state.detector, view, thinned=False)

@@ -1,45 +1,40 @@
-"""What `chat` and `stream` give back."""
+"""A reply in pieces, generated on a thread of its own."""
 
 import asyncio
 import contextvars
 import queue
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
-from tokenizers.decoders import DecodeStream
 
-from guardgen.prompts.tokens import Tokens
+from guardgen.generation.chat import Publish, converse
+from guardgen.generation.runner import Runner
+from guardgen.guard.session import Session
+from guardgen.prompts.replies import Detokenizer
 from guardgen.runtime.threads import release_workers
 from guardgen.verdict import Verdict
 
 
-@dataclass(frozen=True)
-class Reply:
-    text: str
-    verdict: Verdict
-
-
-# Generates with this streamer and this stopping criterion, and reports the verdict.
-Produce = Callable[[Any, Callable[..., torch.Tensor], Callable[[Verdict], None]], Reply]
-
-
 class Stream:
-    """The reply in pieces, for `for` and `async for`. Generation runs in a thread of its own.
-
-    It stops when the stream is closed or dropped.
-    """
+    """The answer in pieces, for `for` and `async for`. Closing or dropping it stops generation."""
 
     def __init__(
-        self, produce: Produce, tokens: Tokens, publish: Callable[[Verdict], None]
+        self, runner: Runner, begin: Callable[[], Session], publish: Publish, kwargs: dict[str, Any]
     ) -> None:
         self._publish = publish
-        self._worker = _Worker(tokens)
+        self._worker = _Worker(runner)
         release_workers()
         run = contextvars.copy_context().run
-        threading.Thread(target=run, args=(self._worker.run, produce), name="guardgen").start()
+        threading.Thread(
+            target=run, args=(self._worker.run, begin, kwargs), name="guardgen"
+        ).start()
+
+    @property
+    def reasoning(self) -> str:
+        """What a thinking model has thought so far. It is whole when the answer begins."""
+        return self._worker.reasoning.strip()
 
     @property
     def verdict(self) -> Verdict:
@@ -84,7 +79,7 @@ class Stream:
 
     def _received(self, piece: str | None) -> str | None:
         if self._worker.verdict is not None:
-            self._publish(self._worker.verdict)
+            self._publish([self._worker.verdict])
         if piece is None and self._worker.error is not None:
             raise self._worker.error
         return piece
@@ -93,20 +88,24 @@ class Stream:
 class _Worker:
     """The generating side. It holds no reference to the stream, so dropping that can stop it."""
 
-    def __init__(self, tokens: Tokens) -> None:
+    def __init__(self, runner: Runner) -> None:
         self.verdict: Verdict | None = None
+        self.reasoning = ""
         self.error: BaseException | None = None
         self.decided = threading.Event()
         self.closed = threading.Event()
+        self._runner = runner
         self._pieces: queue.SimpleQueue[str | None] = queue.SimpleQueue()
-        self._tokens = tokens
-        self._decoder = DecodeStream(skip_special_tokens=True)
         self._sent = 0
 
-    def run(self, produce: Produce) -> None:
+    def run(self, begin: Callable[[], Session], kwargs: dict[str, Any]) -> None:
+        criteria = [*(kwargs.get("stopping_criteria") or ()), self._should_stop]
         try:
-            # The decoder holds back a character that the last token left unfinished.
-            if rest := produce(self, self._should_stop, self._on_verdict).text[self._sent :]:
+            self._session = begin()
+            own = {"streamer": self, "stopping_criteria": criteria}
+            reply = converse(self._runner, self._session, self._on_verdict, kwargs | own)
+            self.reasoning = reply.reasoning
+            if rest := reply.text[self._sent :]:  # a refusal, or what the detokenizer held back
                 self._pieces.put(rest)
         except BaseException as error:
             self.error = error
@@ -123,13 +122,15 @@ class _Worker:
     def put(self, value: torch.Tensor) -> None:
         if self.verdict is None:  # the prompt
             return
-        ids: Sequence[int] = value.flatten().tolist()
-        for piece in filter(None, (self._decoder.step(self._tokens.backend, n) for n in ids)):
-            self._sent += len(piece)
-            self._pieces.put(piece)
+        for text, reasoning in map(self._detokenizer.step, value.flatten().tolist()):
+            self.reasoning += reasoning
+            if text:
+                self._sent += len(text)
+                self._pieces.put(text)
 
-    def _on_verdict(self, verdict: Verdict) -> None:
-        self.verdict = verdict
+    def _on_verdict(self, verdicts: Sequence[Verdict]) -> None:
+        self._detokenizer = Detokenizer(self._runner.guard.chat_format.tokens, self._session.prompt)
+        (self.verdict,) = verdicts
         self.decided.set()
 
     def _should_stop(self, input_ids: torch.Tensor, scores: Any, **kwargs: Any) -> torch.Tensor:

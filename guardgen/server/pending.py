@@ -9,22 +9,23 @@ from fastapi import Request
 from starlette.requests import ClientDisconnect
 
 from guardgen.errors import InputError
+from guardgen.guard.policy import Decided
+from guardgen.prompts.replies import Piece, joined
 from guardgen.server.errors import ApiError
 from guardgen.server.jobs import Event, Finished, Job
 from guardgen.server.metrics import Metrics
-from guardgen.verdict import Verdict
 
 
-class Exchange:
+class Pending:
     def __init__(self, jobs: Sequence[Job], metrics: Metrics) -> None:
-        self.jobs = jobs
-        self.verdicts: dict[int, Verdict] = {}
+        self.jobs = jobs = [choice for job in jobs for choice in (job, *job.others)]
+        self.decisions: dict[int, Decided] = {}
         self.endings: dict[int, Finished] = {}
         self._metrics = metrics
         self._started = time.perf_counter()
         self._loop = asyncio.get_running_loop()
         self._queue: asyncio.Queue[tuple[int, Event]] = asyncio.Queue()
-        self._early: list[tuple[int, str | Finished]] = []  # came while a verdict was awaited
+        self._early: list[tuple[int, Piece | Finished]] = []  # came while a verdict was awaited
         for index, job in enumerate(jobs):
             job.emit = partial(self._put, index)
 
@@ -32,7 +33,7 @@ class Exchange:
         """Until every job has its verdict, or has ended. A client that leaves ends them all."""
         watcher = asyncio.create_task(self._watch(request))
         try:
-            while len(self.endings if to_the_end else self.verdicts) < len(self.jobs):
+            while len(self.endings if to_the_end else self.decisions) < len(self.jobs):
                 self._early += await self._next()
         except BaseException:
             self.close()
@@ -40,7 +41,7 @@ class Exchange:
         finally:
             watcher.cancel()
 
-    async def events(self) -> AsyncIterator[tuple[int, str | Finished]]:
+    async def events(self) -> AsyncIterator[tuple[int, Piece | Finished]]:
         try:
             for event in self._early:
                 yield event
@@ -50,13 +51,13 @@ class Exchange:
         finally:
             self.close()
 
-    def texts(self) -> list[str]:
+    def replies(self) -> list[Piece]:
         """The whole replies, after a wait to the end."""
-        pieces: list[list[str]] = [[] for _ in self.jobs]
+        pieces: list[list[Piece]] = [[Piece()] for _ in self.jobs]
         for index, event in self._early:
-            if isinstance(event, str):
+            if isinstance(event, Piece):
                 pieces[index].append(event)
-        return ["".join(reply) for reply in pieces]
+        return list(map(joined, pieces))
 
     def close(self) -> None:
         for job in self.jobs:
@@ -66,15 +67,15 @@ class Exchange:
     def _put(self, index: int, event: Event) -> None:
         self._loop.call_soon_threadsafe(self._queue.put_nowait, (index, event))
 
-    async def _next(self) -> list[tuple[int, str | Finished]]:
+    async def _next(self) -> list[tuple[int, Piece | Finished]]:
         index, event = await self._queue.get()
         seconds = time.perf_counter() - self._started
         if isinstance(event, ClientDisconnect | InputError):
             raise event
         if isinstance(event, Exception):
             raise ApiError(500, "internal_error", "The request failed. The server's log says why.")
-        if isinstance(event, Verdict):
-            self.verdicts[index] = event
+        if isinstance(event, Decided):
+            self.decisions[index] = event
             self._metrics.verdict_seconds.observe(seconds)
             return []
         if isinstance(event, Finished):

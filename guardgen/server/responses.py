@@ -7,9 +7,10 @@ from collections.abc import AsyncIterator
 from dataclasses import asdict
 from typing import Any
 
+from guardgen.prompts.replies import Piece
 from guardgen.server.errors import ApiError
-from guardgen.server.exchange import Exchange
 from guardgen.server.jobs import Finished
+from guardgen.server.pending import Pending
 from guardgen.server.schemas import ChatRequest, Generation
 from guardgen.verdict import Verdict
 
@@ -17,7 +18,13 @@ Json = dict[str, Any]
 
 
 def disclosed(verdict: Verdict, show: bool) -> Json:
-    return {"guardgen": asdict(verdict)} if show else {}
+    """That turns were dropped is always said: the reply is not to the chat that was sent."""
+    shown = (
+        asdict(verdict)
+        if show
+        else verdict.dropped_turns and {"dropped_turns": verdict.dropped_turns}
+    )
+    return {"guardgen": shown} if shown else {}
 
 
 def moderation(verdicts: list[Verdict], model: str, show: bool) -> Json:
@@ -35,10 +42,10 @@ def moderation(verdicts: list[Verdict], model: str, show: bool) -> Json:
     return {"id": f"modr-{uuid.uuid4().hex}", "model": model, "results": results}
 
 
-class Answer:
-    def __init__(self, body: Generation, exchange: Exchange, model: str, show: bool) -> None:
+class Completion:
+    def __init__(self, body: Generation, pending: Pending, model: str, show: bool) -> None:
         self._body = body
-        self._exchange = exchange
+        self._pending = pending
         self._show = show
         self._is_chat = isinstance(body, ChatRequest)
         kind = "chat.completion" + ".chunk" * body.stream if self._is_chat else "text_completion"
@@ -47,18 +54,20 @@ class Answer:
 
     def whole(self) -> Json:
         choices = [
-            self._choice(index, text, self._exchange.endings[index], opening=True)
-            for index, text in enumerate(self._exchange.texts())
+            self._choice(index, reply, self._pending.endings[index], opening=True)
+            for index, reply in enumerate(self._pending.replies())
         ]
         return self._head | {"choices": choices, "usage": self._usage()}
 
     async def stream(self) -> AsyncIterator[str]:
-        for index in range(len(self._exchange.jobs)):
-            yield _sent(self._head | {"choices": [self._choice(index, "", None, opening=True)]})
+        for index in range(len(self._pending.jobs)):
+            yield _sent(
+                self._head | {"choices": [self._choice(index, Piece(), None, opening=True)]}
+            )
         try:
-            async for index, event in self._exchange.events():
-                text, ending = (event, None) if isinstance(event, str) else ("", event)
-                yield _sent(self._head | {"choices": [self._choice(index, text, ending)]})
+            async for index, event in self._pending.events():
+                piece, ending = (event, None) if isinstance(event, Piece) else (Piece(), event)
+                yield _sent(self._head | {"choices": [self._choice(index, piece, ending)]})
         except ApiError as error:
             yield _sent(error.body)
             return
@@ -67,20 +76,22 @@ class Answer:
         yield "data: [DONE]\n\n"
 
     def _choice(
-        self, index: int, text: str, ending: Finished | None, *, opening: bool = False
+        self, index: int, piece: Piece, ending: Finished | None, *, opening: bool = False
     ) -> Json:
-        verdict = self._exchange.verdicts[index]
+        decided, text = self._pending.decisions[index], piece.text
         choice = {"index": index, "logprobs": None, "finish_reason": ending and ending.reason}
-        choice |= disclosed(verdict, self._show and opening)
+        choice |= disclosed(decided.verdict, self._show) if opening else {}
         if not self._is_chat:
             return choice | {"text": text}
         message = {"role": "assistant", "content": text} if opening else {"content": text}
-        if text and verdict.action == "refuse":
+        if reasoning := piece.reasoning if self._body.stream else piece.reasoning.strip():
+            message["reasoning_content"] = reasoning
+        if text and not decided.allowed:
             message["refusal"] = text  # plain chat interfaces show only `content`
         return choice | {"delta" if self._body.stream else "message": message}
 
     def _usage(self) -> Json:
-        endings = self._exchange.endings
+        endings = self._pending.endings
         asked = sum(end.prompt_tokens for n, end in endings.items() if n % self._body.n == 0)
         said = sum(end.completion_tokens for end in endings.values())
         return {"prompt_tokens": asked, "completion_tokens": said, "total_tokens": asked + said}

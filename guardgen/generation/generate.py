@@ -1,0 +1,41 @@
+"""`generate` as a drop-in: ids in, and the bare model's tokens or a refusal out."""
+
+from typing import Any
+
+from guardgen.generation.call import Call
+from guardgen.generation.chat import Publish, announce
+from guardgen.generation.refusal import Forced
+from guardgen.generation.request import Request
+from guardgen.generation.runner import Runner
+from guardgen.guard.policy import Decided
+from guardgen.prompts.prompt import Prompt
+from guardgen.prompts.replies import answer_opening
+
+
+def generate(
+    runner: Runner, kwargs: dict[str, Any], publish: Publish, request_id: str | None
+) -> Any:
+    guard, chat_format = runner.guard, runner.guard.chat_format
+    request, source = Request(runner.model, kwargs), guard.source(None, request_id=request_id)
+    prompts = [
+        Prompt.of_embeddings(int(mask.sum()))
+        if request.ids is None
+        else chat_format.from_ids(request.ids[row, mask])
+        for row, mask in enumerate(request.mask)
+    ]
+    sessions = [guard.answering(source, prompt, row) for row, prompt in enumerate(prompts)]
+
+    def in_place_of_reply(prompt: Prompt, decided: Decided) -> list[int] | None:
+        if decided.allowed:
+            return None
+        tokens = chat_format.tokens
+        said = (
+            tokens.ids(answer_opening(tokens, prompt) + decided.refusal) if decided.refusal else []
+        )
+        return [*said, request.end_token(chat_format.end_token)]
+
+    def decide() -> Forced:
+        return list(map(in_place_of_reply, prompts, announce(runner, sessions, publish)))
+
+    runner.read_ahead(sessions)
+    return Call(runner, request, sessions, decide, traced=True).run()

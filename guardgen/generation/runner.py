@@ -1,0 +1,56 @@
+"""`Runner`: a guard, attached to the model whose hidden states it reads."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from guardgen.bundle.binding import adapter_state, check_binding
+from guardgen.guard.core import Guard
+from guardgen.guard.session import Session, feed
+from guardgen.hf.blocks import Blocks
+from guardgen.hf.gathering import Gatherer
+from guardgen.hf.prefill import read_batches
+from guardgen.prompts.prompt import Batch
+from guardgen.runtime.progress import progress_bar
+
+
+class Runner:
+    """The server, training and evaluation work with this, and not with `GuardedModel`."""
+
+    def __init__(self, model: Any, blocks: Blocks, guard: Guard) -> None:
+        self.model = model
+        self.blocks = blocks
+        self.guard = guard
+        self._checked_adapter = adapter_state(model)  # finding the bundle checked this one
+
+    def check_binding(self) -> None:
+        adapter = adapter_state(self.model)
+        if adapter != self._checked_adapter:
+            check_binding(self.guard.bundle, self.model, self.blocks, self.guard.chat_format)
+            self._checked_adapter = adapter
+
+    def read(
+        self, sessions: Sequence[Session], advance: Callable[[int], object] = lambda tokens: None
+    ) -> None:
+        """One pass over each session's prompt, only as deep as the detector reads."""
+        self.check_binding()
+        detector, prompts = self.guard.bundle.detector, [session.prompt for session in sessions]
+        positions = {id(session.prompt): session.positions for session in sessions}
+
+        def begin(batch: Batch) -> Gatherer:
+            return Gatherer(detector.layers, [positions[id(prompt)] for prompt in batch.prompts])
+
+        for rows, gatherer in read_batches(self.model, self.blocks, prompts, begin):
+            feed([sessions[row] for row in rows], *gatherer.take())
+            advance(sum(len(prompts[row]) for row in rows))
+
+    def score(self, sessions: Sequence[Session], progress: bool = False) -> None:
+        total = sum(len(prompt) for session in sessions for prompt in session.unread)
+        with progress_bar("Scoring", total, show=progress) as advance:
+            self.read_ahead(sessions, advance)
+
+    def read_ahead(
+        self, sessions: Sequence[Session], advance: Callable[[int], object] = lambda tokens: None
+    ) -> None:
+        """Until each session has its verdict, or waits only for the prefill of its reply."""
+        while sessions := [s for s in sessions if not (s.decided or s.in_prefill)]:
+            self.read(sessions, advance)

@@ -1,0 +1,89 @@
+"""`Guard`: a bundle, a policy and where verdicts go. Every interface starts its sessions here."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from guardgen.bundle.store import Bundle
+from guardgen.errors import InputError
+from guardgen.guard.audit import AuditLog
+from guardgen.guard.policy import Decided, Policy, check_callback
+from guardgen.guard.session import Session, Source
+from guardgen.prompts.limits import check_characters, check_length
+from guardgen.prompts.messages import Message
+from guardgen.prompts.prompt import Prompt
+from guardgen.prompts.template import ChatFormat
+from guardgen.verdict import Verdict
+
+
+@dataclass(frozen=True)
+class Guard:
+    """`limit` is the most tokens in one pass. `index` says which prompt an error is about."""
+
+    bundle: Bundle
+    policy: Policy
+    chat_format: ChatFormat
+    limit: int
+    trust_system: bool = True
+    audit_log: AuditLog | None = None
+    on_verdict: Callable[[Verdict], object] | None = None
+
+    def __post_init__(self) -> None:
+        check_callback("on_verdict", self.on_verdict)
+
+    def source(
+        self,
+        messages: Sequence[Message] | None,
+        options: Mapping[str, Any] | None = None,
+        trust_system: bool | None = None,
+        request_id: str | None = None,
+    ) -> Source:
+        trust = self.trust_system if trust_system is None else trust_system
+        return Source(messages, options or {}, trust and messages is not None, request_id)
+
+    def answering(self, source: Source, prompt: Prompt | None = None, index: int = 0) -> Session:
+        """For this model to answer a chat, or a `prompt` that someone else rendered."""
+        if prompt is None:
+            assert source.messages is not None
+            check_characters(self.limit, source.messages, index)
+            prompt = self.chat_format.from_messages(
+                source.messages, trust_system=source.trust_system, options=source.options
+            )
+        check_length(self.limit, prompt, index)
+        prompts = [*self._windows(self.chat_format.undisguised([prompt])), prompt]
+        return Session(
+            self.bundle.detector, self.policy, self.chat_format, prompts, source, answers=True
+        )
+
+    def scoring(self, source: Source, index: int = 0) -> Session:
+        """For a verdict alone: another model may answer, with another template and context."""
+        prompts = self.prompts_to_score(source, index)
+        return Session(
+            self.bundle.detector, self.policy, self.chat_format, prompts, source, answers=False
+        )
+
+    def prompts_to_score(self, source: Source, index: int = 0) -> list[Prompt]:
+        """Most chats are one prompt. The verdict is that of the worst."""
+        assert source.messages is not None
+        check_characters(None, source.messages, index)
+        prompts = self.chat_format.for_scoring(
+            source.messages, trust_system=source.trust_system, options=source.options
+        )
+        return self._windows([*prompts, *self.chat_format.undisguised(prompts)])
+
+    def report(self, sessions: Sequence[Session]) -> list[Decided]:
+        """Call this before any token leaves. If it raises, none may."""
+        decisions = [session.decided for session in sessions if session.decided]
+        assert len(decisions) == len(sessions)
+        if self.audit_log is not None:
+            self.audit_log.write(self.bundle, sessions, self.chat_format.system_prompt)
+        for decided in decisions if self.on_verdict else ():
+            assert self.on_verdict is not None
+            if inspect.iscoroutine(result := self.on_verdict(decided.verdict)):
+                result.close()
+                raise InputError("`on_verdict` returned a coroutine, which nothing would await.")
+        return decisions
+
+    def _windows(self, prompts: Sequence[Prompt]) -> list[Prompt]:
+        return [window for prompt in prompts for window in prompt.windows(self.limit)]

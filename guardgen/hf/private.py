@@ -1,0 +1,78 @@
+"""Every name of transformers or torch that is private, or differs between supported versions.
+
+tests/test_private.py holds each to its contract.
+"""
+
+import inspect
+from dataclasses import fields
+from functools import cache
+from typing import Any
+
+import torch
+from transformers import GenerationConfig, LogitsProcessorList
+from transformers.generation.utils import GenerateDecoderOnlyOutput
+
+# Before transformers 5.24, most models call it `past_key_values`, and Mamba `cache_params`.
+CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params")
+OUTPUT_CACHE = next(f.name for f in fields(GenerateDecoderOnlyOutput) if f.name in CACHE_KEYWORDS)
+
+
+def base_model(model: Any) -> Any:
+    """The transformers model inside `torch.compile` and PEFT wrappers."""
+    model = getattr(model, "_orig_mod", model)
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def takes(model: Any, argument: str) -> bool:
+    return argument in _arguments(type(base_model(model)).forward)
+
+
+def cache_keyword(model: Any) -> str | None:
+    return next((name for name in CACHE_KEYWORDS if takes(model, name)), None)
+
+
+def supports_dynamic_cache(model: Any) -> bool:
+    return bool(cache_keyword(model) and base_model(model)._supports_default_dynamic_cache())
+
+
+def is_compiled(*modules: Any) -> bool:
+    return any(
+        "_orig_mod" in module._modules
+        or vars(module).get("_compiled_call_impl") is not None
+        or hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable")
+        for module in modules
+    )
+
+
+def generation_config(model: Any, device: Any, **settings: Any) -> GenerationConfig:
+    """What `generate` would work with: `settings`, then the model's, then transformers' own."""
+    base = base_model(model)
+    config: GenerationConfig = base._prepare_generation_config(None, **settings)[0]
+    base._prepare_special_tokens(config, True, device)
+    return config
+
+
+def logits_processors(
+    model: Any, config: GenerationConfig, prompt: torch.Tensor, own: list[Any]
+) -> LogitsProcessorList:
+    """Those that `generate` would apply after `prompt`, `[1, tokens]`, with `own` among them."""
+    processors: LogitsProcessorList = base_model(model)._get_logits_processor(
+        config,
+        input_ids_seq_length=prompt.shape[1],
+        encoder_input_ids=prompt,
+        logits_processor=LogitsProcessorList(own),
+        device=prompt.device,
+    )
+    return processors
+
+
+class NamedAsWritten(torch.nn.Module):
+    """Prints under its class's qualified name, whatever `__name__` was made to say."""
+
+    def _get_name(self) -> str:
+        return type(self).__qualname__
+
+
+@cache
+def _arguments(forward: Any) -> frozenset[str]:
+    return frozenset(inspect.signature(forward).parameters)
