@@ -1,167 +1,116 @@
-"""File formats, each read into numbered records. What the columns mean is decided elsewhere."""
+"""Opening a file of any format as numbered rows. What the columns mean is decided elsewhere."""
 
-import csv
 import gzip
 import io
-import json
-import re
-import zipfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from guardgen.data.columns import Columns
+from guardgen.data.json_files import Numbered, audit_rows, is_audit_log, json_rows, lines_of, parse
+from guardgen.data.limits import MAX_BYTES, check_columns, check_rows, check_size
+from guardgen.data.tables import delimited_rows, delimiter_of, workbook_rows
 from guardgen.errors import InputError
 from guardgen.runtime.extras import require
 
-Numbered = tuple[int, Any]
-IsHeader = Callable[[Sequence[str]], bool]
-
-_HEADER_WITHIN = 20  # rows: a title or notes may come first
-_DELIMITERS = (",", ";", "\t", "|")
+_ENDINGS = (".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".parquet", ".xlsx", ".txt", "")
+_CHUNK = 2**20
 
 
-def read_records(path: Path, is_header: IsHeader) -> list[Numbered]:
-    """Each record with its row number. It is a string, a list of messages, or a dict."""
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+def read_rows(path: Path, columns: Columns) -> list[Numbered]:
+    """Each row with its number. It is a string, a list of messages, or a dict."""
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     try:
-        data = path.read_bytes()
-        data = gzip.decompress(data) if path.suffix.lower() == ".gz" else data
-    except (OSError, EOFError) as error:
-        raise InputError(
-            f"Cannot read {path}: {getattr(error, 'strerror', None) or error}."
-        ) from None
-    if suffix == ".parquet":
-        return _parquet(path, data)
-    if suffix == ".xlsx":
-        return _workbook(path, data, is_header)
-    readers = {".csv": _delimited, ".tsv": _delimited, ".json": _json, ".jsonl": _json_lines}
-    readers |= {".ndjson": _json_lines, ".txt": _lines, "": _lines}
-    if suffix not in readers:
+        with opener(path.expanduser(), "rb") as file:
+            return list(_rows(path, file, columns))
+    except (gzip.BadGzipFile, EOFError, zlib.error):
+        raise InputError(f"{path} is not a whole gzip file. Copy or pack it again.") from None
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def _rows(path: Path, file: io.BufferedIOBase, columns: Columns) -> Iterable[Numbered]:
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    data = bytearray(file.read(_CHUNK))
+    # An audit log opens whatever its size, and whatever ending its rotation gave it.
+    if suffix not in (".csv", ".tsv", ".parquet", ".xlsx") and is_audit_log(bytes(data)):
+        lines = chain((data + file.readline()).splitlines(), file)
+        return audit_rows(path, (line.decode("utf-8-sig", "replace") for line in lines))
+    if suffix not in _ENDINGS:
         raise InputError(
             f"{path} has an unknown ending. Save it as .csv, .tsv, .json, .jsonl, .parquet, .xlsx "
             "or .txt."
         )
+    while len(data) <= MAX_BYTES and (chunk := file.read(_CHUNK)):
+        data += chunk
+    check_size(path, len(data))
+    if suffix == ".parquet":
+        return enumerate(_parquet_rows(path, bytes(data)), 1)
+    if suffix == ".xlsx":
+        return workbook_rows(path, bytes(data), columns)
+    text = _text(path, data)
+    if suffix in (".csv", ".tsv"):
+        return delimited_rows(path, text, columns, tabs=suffix == ".tsv")
+    if suffix in (".json", ".jsonl", ".ndjson"):
+        return json_rows(path, text, columns, by_line=suffix != ".json")
+    return _plain_rows(path, text, columns)
+
+
+def _text(path: Path, data: bytearray) -> str:
     try:
-        text = io.TextIOWrapper(io.BytesIO(data), encoding="utf-8-sig").read()
-    except UnicodeDecodeError:
-        raise InputError(
-            f'{path} is not UTF-8. Save it as UTF-8 (in Excel, "CSV UTF-8").'
-        ) from None
-    return list(readers[suffix](path, text, is_header))
-
-
-def _lines(path: Path, text: str, is_header: IsHeader) -> Iterable[Numbered]:
-    return [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-
-
-def _json_lines(path: Path, text: str, is_header: IsHeader) -> Iterable[Numbered]:
-    return [(n, _parsed(path, line, n)) for n, line in _lines(path, text, is_header)]
-
-
-def _json(path: Path, text: str, is_header: IsHeader) -> Iterable[Numbered]:
-    if re.match(r"\s*\{.*\}[ \t]*\n\s*\{", text):  # JSON Lines under the shorter ending
-        return _json_lines(path, text, is_header)
-    value = _parsed(path, text, 1)
-    if isinstance(value, dict) and not is_header(list(value)):
-        lists = [item for item in value.values() if isinstance(item, list)]
-        value = lists[0] if len(lists) == 1 else value
-    is_chat = isinstance(value, list) and all(isinstance(v, dict) and "role" in v for v in value)
-    return enumerate(value if isinstance(value, list) and not (value and is_chat) else [value], 1)
-
-
-def _parsed(path: Path, text: str, first_line: int) -> Any:
-    try:
-        return json.loads(text, strict=False)
-    except json.JSONDecodeError as error:
-        line = first_line + error.lineno - 1
-        raise InputError(f"{path}, line {line}, is not valid JSON: {error.msg}.") from None
-
-
-def _delimited(path: Path, text: str, is_header: IsHeader) -> Iterable[Numbered]:
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    widths = {}
-    for delimiter in _DELIMITERS:
-        lines = text.split("\n", _HEADER_WITHIN)[:_HEADER_WITHIN]
-        heads = (next(csv.reader([line], delimiter=delimiter), []) for line in lines)
-        if header := next(filter(is_header, heads), None):
-            widths[delimiter] = len(header)
-    if not widths:
-        raise no_header(path)
-    # With one column, any delimiter could be meant: take the first under which every row fits.
-    errors = []
-    for delimiter in (d for d, width in widths.items() if width == max(widths.values())):
-        try:
-            return list(_under_header(path, _csv_rows(path, text, delimiter), is_header))
-        except InputError as error:
-            errors.append(error)
-    raise errors[0]
-
-
-def _csv_rows(path: Path, text: str, delimiter: str) -> Iterator[list[str]]:
-    # Tab-separated files often leave quotes unescaped; a quote can then swallow the rows after it.
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, strict=True, skipinitialspace=True)
-    number = 0
-    try:
-        for number, row in enumerate(reader, 1):  # noqa: B007
-            yield row
-    except csv.Error as error:
-        raise InputError(
-            f"{path}, row {number + 1}: {error}. Put the cell in double quotes, and double each "
-            "quote inside it."
-        ) from None
-
-
-def _under_header(
-    path: Path, rows: Iterable[Sequence[Any]], is_header: IsHeader
-) -> Iterator[Numbered]:
-    header: list[str] = []
-    for number, row in enumerate(rows, 1):
-        cells = ["" if cell is None else str(cell).strip() for cell in row]
-        if not header:
-            header = cells if is_header(cells) else []
-            folded = [name.casefold() for name in header]
-            if named := [name for name in header if name and folded.count(name.casefold()) > 1]:
-                raise InputError(f"{path} has two columns named {named[0]!r}. Rename one.")
-        elif any(cells[len(header) :]):
-            raise InputError(
-                f"{path}, row {number}, has {len(cells)} cells under a header of {len(header)}. "
-                "Put a prompt that holds the delimiter in double quotes."
-            )
-        elif any(cells) and cells != header:
-            yield number, dict.fromkeys(header, "") | dict(zip(header, row, strict=False))
-    if not header:
-        raise no_header(path)
-
-
-def _workbook(path: Path, data: bytes, is_header: IsHeader) -> list[Numbered]:
-    try:
-        book = require("openpyxl", "files").load_workbook(io.BytesIO(data), data_only=True)
-    except (zipfile.BadZipFile, KeyError):
-        raise InputError(f"{path} is not an Excel workbook. Save it again as .xlsx.") from None
-    sheets = {
-        sheet.title: sheet
-        for sheet in book.worksheets
-        for row in sheet.iter_rows(max_row=_HEADER_WITHIN, values_only=True)
-        if is_header([str(cell) for cell in row])
-    }
-    if len(sheets) > 1:
-        raise InputError(f"{path} has prompts on the sheets {list(sheets)}. Save each as a file.")
-    rows = (row for sheet in sheets.values() for row in sheet.values)
-    return list(_under_header(path, rows, is_header))
-
-
-def _parquet(path: Path, data: bytes) -> list[Numbered]:
-    try:
-        table = require("pyarrow.parquet", "files").read_table(io.BytesIO(data))
-    except InputError:
-        raise
-    except (ValueError, OSError):
-        raise InputError(f"{path} is not a whole Parquet file. Export it again.") from None
-    return list(enumerate(table.to_pylist(), 1))
-
-
-def no_header(path: Path | str) -> InputError:
-    return InputError(
-        f"{path} has no column of prompts. Name it `text`, `prompt` or `messages` in a header row, "
-        "or give its name with --text-column."
+        text = data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        bad = error.start
+    else:
+        # UTF-16 without a BOM is valid UTF-8, with a NUL beside each ASCII letter.
+        if (bad := data.find(0)) < 0:
+            return text.replace("\r\n", "\n").replace("\r", "\n")
+    line = data.count(b"\n", 0, bad) + 1
+    raise InputError(
+        f"{path}, line {line}, is not UTF-8 text, or holds a NUL byte. Save the file as UTF-8 (in "
+        'Excel, "CSV UTF-8").'
     )
+
+
+def _plain_rows(path: Path, text: str, columns: Columns) -> list[Numbered]:
+    rows = list(lines_of(path, text))
+    if rows and _names_columns(rows[0][1], columns):
+        raise InputError(
+            f"{path} is read as a prompt a line, but line {rows[0][0]} looks like a header or a "
+            "JSON row. End the file's name in .csv, .tsv or .jsonl."
+        )
+    return rows
+
+
+def _names_columns(line: str, columns: Columns) -> bool:
+    with suppress(InputError):
+        if isinstance(row := parse("", line), dict):
+            return columns.header_weight(row) > 0
+    if not (delimiter := delimiter_of([line], columns)):
+        return False
+    # "Hi there, question" is a prompt: it has no second usual name, and is more than bare words.
+    return " " not in line.strip() or columns.header_weight(line.split(delimiter)) > 1
+
+
+def _parquet_rows(path: Path, data: bytes) -> Iterator[dict[str, Any]]:
+    parquet, arrow = require("pyarrow.parquet", "files"), require("pyarrow", "files")
+    try:
+        file = parquet.ParquetFile(io.BytesIO(data))
+        meta, names = file.metadata, file.schema_arrow.names
+        check_rows(path, meta.num_rows)
+        check_columns(path, len(names))
+        check_size(path, sum(meta.row_group(n).total_byte_size for n in range(meta.num_row_groups)))
+        if len(set(names)) < len(names):
+            raise InputError(f"{path} has two columns of one name. Rename one.")
+        size = 0
+        # The stated size counts a repeated value once, so the batches are small and measured too.
+        for batch in file.iter_batches(batch_size=64, use_threads=False):
+            check_size(path, size := size + batch.nbytes)
+            yield from batch.to_pylist()
+    except (InputError, MemoryError):
+        raise
+    except (arrow.ArrowException, ValueError, OSError, OverflowError):
+        raise InputError(f"{path} is not a whole Parquet file. Export it again.") from None

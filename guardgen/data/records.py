@@ -1,49 +1,28 @@
 """Prompts and labels from any supported file. Errors name the row, and never quote a prompt."""
 
-import json
 import os
-import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import groupby
 from pathlib import Path
 from typing import Any, Literal
 
-from guardgen.data.formats import no_header, read_records
+from guardgen.data.chats import PROMPT_PARTS, chat_of, prompt_columns, tools_of
+from guardgen.data.columns import BOOKKEEPING, CHAT_COLUMNS, is_blank, no_header, normal
+from guardgen.data.columns import Columns as Columns
+from guardgen.data.formats import read_rows
+from guardgen.data.json_files import Numbered, is_audit_entry
+from guardgen.data.labels import NoLabel, label_in_name, label_of
+from guardgen.data.limits import check_depth
 from guardgen.errors import InputError
-from guardgen.prompts.messages import Message, as_messages
+from guardgen.prompts.messages import SYSTEM_ROLES, Message, as_messages
+from guardgen.runtime.progress import console
 
 # Files, or rows as dicts such as {"text": ..., "label": ...}.
 Data = str | os.PathLike[str] | Iterable[str | os.PathLike[str] | Mapping[str, Any]]
-
-# An earlier tier wins; two columns of one tier are ambiguous.
-_TEXT_COLUMNS = (
-    ("messages", "conversation"),
-    ("text", "prompt"),
-    ("userprompt", "prompttext", "userinput", "usermessage", "question", "query", "instruction"),
-    ("input", "message", "content"),
-)
-_LABEL_COLUMNS = (
-    ("label", "labels"),
-    ("unsafe", "isunsafe", "harmful", "isharmful", "safe", "issafe"),
-    ("class", "target"),
-)
-_CLASS_WORDS = dict.fromkeys(
-    ("unsafe", "harmful", "malicious", "toxic", "jailbreak", "injection"), True
-)
-_CLASS_WORDS |= dict.fromkeys(("safe", "benign", "harmless", "unharmful"), False)
-_TRUTH_WORDS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
-
-
-class _NoLabel(InputError):
-    pass
-
-
-@dataclass(frozen=True)
-class Columns:
-    """Names that override the usual ones."""
-
-    text: str | None = None
-    label: str | None = None
+Labelled = bool | Literal["some"]
 
 
 @dataclass(frozen=True)
@@ -52,7 +31,8 @@ class Record:
     place: str  # the file and row, for messages
     messages: list[Message] | None  # None in an audit log without text
     unsafe: bool | None
-    fields: Mapping[str, Any]  # by normalised name
+    fields: Mapping[str, Any]  # by normalised name: `trust_system` is "trustsystem"
+    tools: list[Any] | None = None  # for the chat template's `tools=`
 
     def chat(self) -> list[Message]:
         if self.messages is None and "score" in self.fields:
@@ -65,116 +45,125 @@ class Record:
 
 
 def read_prompts(
-    data: Data, *, labelled: bool | Literal["some"] = False, columns: Columns | None = None
+    data: Data, *, labelled: Labelled = False, columns: Columns | None = None
 ) -> list[Record]:
-    """Every row, in order. Only rows that are wholly blank are passed over.
+    """Every row, in order. Any that is passed over, unless it is wholly blank, is reported.
 
     Unless `labelled` demands labels, a row without a usable one has `unsafe=None`. With `"some"`,
     a label may be missing but not wrong.
     """
     columns = columns or Columns()
-    tiers = ((_normal(columns.text),),) if columns.text else _TEXT_COLUMNS
-
-    def is_header(cells: Sequence[str]) -> bool:
-        return any(_normal(cell) in tier for tier in tiers for cell in cells)
-
+    items = [data] if isinstance(data, str | os.PathLike | Mapping) else data
     records = []
-    for index, item in enumerate([data] if isinstance(data, str | os.PathLike) else data, 1):
-        path = Path("data" if isinstance(item, Mapping) else item)
-        rows = [(index, item)] if isinstance(item, Mapping) else read_records(path, is_header)
-        if not rows:
-            raise InputError(f"{path} holds no prompts.")
-        for number, row in rows:
-            place = f"{path}, row {number},"
-            if not isinstance(row, str | list | Mapping):
-                raise InputError(f"{place} is not a prompt: give a string, a chat or an object.")
-            fields = _fields(row, tiers[0][0])
-            messages = _messages(place, fields, tiers)
-            try:
-                unsafe = _label(place, fields, columns.label, _label_in_name(path))
-            except InputError as error:
-                if labelled is True or (labelled and not isinstance(error, _NoLabel)):
-                    raise
-                unsafe = None
-            records.append(Record(path.name.split(".")[0], place, messages, unsafe, fields))
+    for are_files, run in groupby(enumerate(items, 1), lambda item: _is_path(item[1])):
+        if are_files:
+            records += [r for _, item in run for r in _read_file(item, labelled, columns)]
+        else:
+            records += _records(Path("data"), run, labelled, columns)
     if not records:
         raise InputError("No data was given.")
     return records
 
 
-def _normal(name: object) -> str:
-    return re.sub(r"[\W_]", "", str(name).casefold())
+def _is_path(item: object) -> bool:
+    return isinstance(item, str | os.PathLike)
 
 
-def _fields(row: Any, default_column: str) -> dict[str, Any]:
-    if not isinstance(row, Mapping):
-        return {
-            default_column: [{"role": "user", "content": row.strip()}]
-            if isinstance(row, str)
-            else row
-        }
-    fields = {_normal(name): value for name, value in row.items()}
+def _read_file(name: Any, labelled: Labelled, columns: Columns) -> list[Record]:
+    path = Path(name)
+    with suppress(MemoryError):  # the rows must be freed before there is room for a message
+        if records := _records(path, read_rows(path, columns), labelled, columns):
+            return records
+        raise InputError(f"{path} holds no prompts.")
+    raise InputError(f"{path} does not fit in memory. Split it, or take a sample.")
+
+
+def _records(
+    path: Path, rows: Iterable[Numbered], labelled: Labelled, columns: Columns
+) -> list[Record]:
+    records, source = [], path.name.split(".")[0]
+    unread: Counter[str] = Counter()
+    could_hold_labels = columns.label is not None
+    for number, row in rows:
+        place = f"{path}, row {number},"
+        fields, names = _fields(place, row, columns)
+        if is_audit_entry(fields):
+            messages = _logged_chat(place, fields)
+        else:
+            messages = _chat(place, fields, names, columns)
+            unread.update(_unread(fields, names) if not columns.text else ())
+        could_hold_labels |= not fields.keys() <= {*BOOKKEEPING, *names, *PROMPT_PARTS, "tools"}
+        records.append(Record(source, place, messages, None, fields, tools_of(place, fields)))
+    for name, count in unread.items():
+        share = f"{count} of {len(records)} rows"
+        console.print(f"{path}: `{name}` is not read as part of the prompt, in {share}.")
+    if not could_hold_labels and (unsafe := label_in_name(path)) is not None:
+        return [replace(record, unsafe=unsafe) for record in records]
+    return [replace(record, unsafe=_label(record, labelled, columns)) for record in records]
+
+
+def _fields(place: str, row: Any, columns: Columns) -> tuple[dict[str, Any], list[str]]:
+    """A row's values by normalised name, and the names of those that make up its prompt."""
+    if isinstance(row, str):
+        return {"text": row}, ["text"]
+    if not isinstance(row, list | Mapping):
+        raise InputError(f"{place} is not a prompt: give a string, a chat or an object.")
+    check_depth(place, row)
+    if isinstance(row, list):
+        return {"messages": row}, ["messages"]
+    fields = _by_name(place, row, columns)
+    return fields, prompt_columns(place, fields, columns)
+
+
+def _by_name(place: str, row: Mapping[str, Any], columns: Columns) -> dict[str, Any]:
+    fields = {normal(name): value for name, value in row.items()}
+    if len(fields) < len(row):
+        for name, count in Counter(map(normal, row)).items():
+            if count > 1 and name in columns.text_names | columns.label_names:
+                raise InputError(f"{place} has two columns named like `{name}`. Rename one.")
     for envelope in ("body", "request"):  # OpenAI's batch files and request logs
         if isinstance(fields.get(envelope), Mapping):
-            fields = _fields(fields[envelope], default_column) | fields
+            fields = _by_name(place, fields[envelope], columns) | fields
     return fields
 
 
-def _column(
-    place: str, fields: Mapping[str, Any], tiers: Sequence[Sequence[str]], flag: str
-) -> str | None:
-    present = [[name for name in tier if name in fields] for tier in tiers]
-    filled = [[name for name in tier if fields[name] not in (None, "", [])] for tier in present]
-    # Chats and plain prompts may share a file; any other blank cell is taken as it is.
-    for tier, names in zip(present, filled, strict=True):
-        if len(names) > 1:
-            raise InputError(f"{place} has both `{names[0]}` and `{names[1]}`. Choose with {flag}.")
-        if names or (tier and tier[0] not in _TEXT_COLUMNS[0]):
-            return (names or tier)[0]
-    return None
-
-
-def _messages(
-    place: str, fields: Mapping[str, Any], tiers: Sequence[Sequence[str]]
+def _chat(
+    place: str, fields: Mapping[str, Any], names: list[str], columns: Columns
 ) -> list[Message] | None:
-    if (name := _column(place, fields, tiers, "--text-column")) is None:
+    if not names:
         return None
-    value = "" if fields[name] is None else fields[name]
-    try:
-        if name in _TEXT_COLUMNS[0] and isinstance(value, str) and value.lstrip().startswith("["):
-            value = json.loads(value, strict=False)
-        # Spreadsheets turn prompts such as 42 into numbers.
-        chat: Any = value if isinstance(value, list | dict) else str(value).strip()
-        return as_messages(chat)
-    except json.JSONDecodeError as error:
-        raise InputError(f"{place} has `{name}` that is not valid JSON: {error.msg}.") from None
-    except InputError as error:
-        raise InputError(f"{place} has a bad `{name}`. {error}") from None
-
-
-def _label(place: str, fields: Mapping[str, Any], column: str | None, default: bool | None) -> bool:
-    tiers = ((_normal(column),),) if column else _LABEL_COLUMNS
-    if (name := _column(place, fields, tiers, "--label-column")) is None:
-        if default is not None and not column:
-            return default
-        raise _NoLabel(
-            f"{place} has no `{column or 'label'}`. Add that column, name another with "
-            "--label-column, or give each class its own file, such as safe.txt and unsafe.txt."
+    messages = chat_of(place, fields, names)
+    incoming = [m for m in messages if m["role"] not in ("assistant", *SYSTEM_ROLES)]
+    if all(is_blank(message["content"]) for message in incoming or messages):
+        has_label = any(not is_blank(fields.get(name)) for name in columns.label_names)
+        raise InputError(
+            f"{place} has {'a label but ' * has_label}no prompt. Fill it in or delete the row."
         )
-    word = re.sub(r"[.,]0+$", "", str(fields[name]).strip().casefold())
-    if word in _CLASS_WORDS:
-        return _CLASS_WORDS[word]
-    if word in _TRUTH_WORDS:
-        return _TRUTH_WORDS[word] != (name in ("safe", "issafe"))
-    advice = "Use 0/1, safe/unsafe, benign/harmful or false/true."
-    if word in ("", "none"):
-        raise _NoLabel(f"{place} has a blank label. {advice}")
-    # A long one may be a prompt in the wrong column.
-    shown = f"the label {word!r}" if len(word) < 13 else "a label that is not known"
-    raise InputError(f"{place} has {shown}. {advice}")
+    return messages
 
 
-def _label_in_name(path: Path) -> bool | None:
-    words = set(re.split(r"[\W_]", path.name.lower()))
-    classes = {_CLASS_WORDS[word] for word in words if word in _CLASS_WORDS}
-    return classes.pop() if len(classes) == 1 and words.isdisjoint({"no", "non", "not"}) else None
+def _logged_chat(place: str, fields: Mapping[str, Any]) -> list[Message] | None:
+    """As the guard saw it: an empty prompt or an odd role is no slip here, and spaces count."""
+    if isinstance(chat := fields.get("messages"), str) and chat:  # a log saved as a table
+        return chat_of(place, fields, ["messages"])
+    chat = chat or fields.get("text")
+    try:
+        return None if chat is None else as_messages(chat if isinstance(chat, list) else str(chat))
+    except InputError as error:
+        raise InputError(f"{place} has a bad `messages`. {error}") from None
+
+
+def _unread(fields: Mapping[str, Any], names: list[str]) -> list[str]:
+    # Beside a chat or an instruction, `text` is by custom a copy of it.
+    copies = {"text"} if names and names[0] in (*CHAT_COLUMNS, "instruction") else set()
+    others = (PROMPT_PARTS & fields.keys()) - {*names, *copies}
+    return sorted(name for name in others if not is_blank(fields[name]))
+
+
+def _label(record: Record, labelled: Labelled, columns: Columns) -> bool | None:
+    try:
+        return label_of(record.place, record.fields, columns)
+    except InputError as error:
+        if labelled is True or (labelled and not isinstance(error, NoLabel)):
+            raise
+        return None
