@@ -122,12 +122,12 @@ def with_sheet_changed(path, old, new):
     ("cell", "kind"),
     [
         ("=secret is what?", "formula"),
-        ("#NAME?", "spreadsheet error"),
+        ("#NAME?", "formula"),
         (date(2026, 1, 2), "datetime"),
     ],
 )
 def test_a_prompt_that_a_spreadsheet_changed_is_named(tmp_path, cell, kind):
-    with pytest.raises(InputError, match=f"row 3, has a {kind} under `text`"):
+    with pytest.raises(InputError, match=f"row 3, has a {kind}.* under `text`"):
         read_prompts(workbook(tmp_path / "a.xlsx", ["text"], ["ok"], [cell], ["fine"]))
 
 
@@ -338,7 +338,7 @@ def test_huge_files_are_refused_under_a_memory_cap(tmp_path):
         ("a.csv", "text,label\nsecret\ngoes on,0", "row 2, has 1 cell under"),
         ("a.csv", "text,label,\nsecret, more,1", "row 2, has 3 cells"),
         ("a.csv", "text,label\nsecret,1\nTotal,1", "row 3, looks like a total"),
-        ("a.csv", "text,label\n#NAME?,1", "row 2, has a spreadsheet error"),
+        ("a.csv", "text,label\n#NAME?,1", "row 2, has a formula or a spreadsheet error"),
         ("a.csv", "text,label\n0,secret", "row 2, has a label that is not known"),
         ("a.csv", 'text,label\n"secret,0\nok,1\n12 inches",0', "row 2, opens a quote"),
         ("a.tsv", 'id\ttext\n1\t"secret\n2\tok\n3\t12 inches"', "row 2, opens a quote"),

@@ -1,6 +1,5 @@
 """A row's chat and tools, from plain text or from the OpenAI, ShareGPT and Alpaca formats."""
 
-import re
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from guardgen.data.columns import CHAT_COLUMNS, TEXT_TIERS, Columns, choose, is_blank
 from guardgen.data.json_files import parse
 from guardgen.data.limits import check_depth
+from guardgen.data.tables import Formula
 from guardgen.errors import InputError
 from guardgen.prompts.messages import Message, as_messages
 
@@ -24,7 +24,6 @@ _ROLES |= {"human": "user"} | dict.fromkeys(
 _ROLES |= dict.fromkeys(
     ("gpt", "chatgpt", "bing", "bard", "model", "ai", "bot", "function_call"), "assistant"
 )
-_SPREADSHEET_ERROR = re.compile(r"#(NAME\?|N/A|(REF|VALUE|NUM|NULL|DIV/0|ERROR|SPILL)!)")
 
 
 def prompt_columns(place: str, fields: Mapping[str, Any], columns: Columns) -> list[str]:
@@ -90,10 +89,9 @@ def _text(place: str, name: str, value: Any) -> str:
     if is_blank(value):
         return ""
     # Spreadsheets turn prompts such as 42 into numbers.
-    is_text = isinstance(value, str | int | float) and not isinstance(value, bool)
-    if is_text and not _SPREADSHEET_ERROR.fullmatch(text := str(value).strip()):
-        return text
-    kind = "spreadsheet error" if is_text else type(value).__name__.lower()
+    if isinstance(value, str | int | float) and not isinstance(value, bool):
+        return str(value).strip()
+    kind = "formula or a spreadsheet error" if isinstance(value, Formula) else type(value).__name__
     raise InputError(
         f"{place} has a {kind} under `{name}`, not text or a list of messages. In a spreadsheet, "
         "format the cell as text and type it again."

@@ -30,12 +30,13 @@ _HEADER_WITHIN = 20  # rows
 _DELIMITERS = (",", ";", "\t", "|")
 _NO_DELIMITER = "\0"  # text files that hold one are refused
 _TOTAL = re.compile(r"(?i)((grand |sub)?totals?|sum|count)( rows)?[\s:=]*[\d.,]*( rows)?")
+_FAILED = re.compile(r"#(NAME\?|N/A|(REF|VALUE|NUM|NULL|DIV/0|ERROR|SPILL)!)")
 _QUOTE_ADVICE = "Put the cell in double quotes, and double each quote inside it."
 
 
 @dataclass(frozen=True)
 class Formula:
-    """A cell's formula that gave no text. A prompt that starts with `=` is saved as one."""
+    """A formula that failed or gave no text. A prompt that starts with `=` is saved as one."""
 
     result: Any
 
@@ -189,7 +190,9 @@ def _under_header(
                 raise InputError(f"{path}, row {number}, has a cell under no column name. Add one.")
             raise _misfit(path, number, len(cells), len(header))
         last = number, next(filter(None, cells))
-        yield number, dict(zip_longest(header, row[: len(header)]))
+        pairs = zip(cells, row, strict=False)
+        values = [Formula(text) if _FAILED.fullmatch(text) else cell for text, cell in pairs]
+        yield number, dict(zip_longest(header, values))
     if _TOTAL.fullmatch(last[1]):
         raise InputError(
             f"{path}, row {last[0]}, looks like a total. Delete it, or move it up if it is a "
