@@ -78,7 +78,7 @@ def score_dataset(
 
 class _Scorer:
     def __init__(self, model: str, columns: Columns, options: dict[str, Any]) -> None:
-        self._guarded = GuardedModel.from_pretrained(model, **options)
+        self._runner = GuardedModel.from_pretrained(model, **options).runner
         self._columns = columns
 
     def __call__(self, table: Any) -> Any:
@@ -94,8 +94,8 @@ class _Scorer:
 
     def _score(self, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
         try:
-            chats = [record.chat() for record in read_prompts(rows, columns=self._columns)]
-            verdicts = self._guarded.score(chats)
+            records, source = read_prompts(rows, columns=self._columns), self._runner.guard.source
+            verdicts = self._runner.score([source(r.chat(), r.options) for r in records])
         except InputError as error:
             if len(rows) > 1:  # bad input is found before the model runs, so halving is cheap
                 return self._score(rows[: len(rows) // 2]) + self._score(rows[len(rows) // 2 :])

@@ -1,6 +1,8 @@
 """Every error that guardgen raises. None of them holds prompt text."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 from guardgen.verdict import Verdict
 
@@ -27,6 +29,15 @@ class PromptError(InputError):
     def at(self, place: str) -> InputError:
         """The same error, for a prompt that came from a file."""
         return InputError(f"{place} {self.problem}")
+
+
+@contextmanager
+def naming_rows(rows: Sequence[Any]) -> Iterator[None]:
+    """An error about a prompt names the `place` of its row instead."""
+    try:
+        yield
+    except PromptError as error:
+        raise error.at(rows[error.index].place) from None
 
 
 class TooLong(PromptError):

@@ -4,7 +4,6 @@ import copy
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NoReturn, Self, cast
 
@@ -20,11 +19,11 @@ from guardgen.generation.stream import Stream
 from guardgen.guard.audit import AuditLog
 from guardgen.guard.core import Guard
 from guardgen.guard.policy import DEFAULT_REFUSAL, Escalate, Policy, Refusal
-from guardgen.guard.session import Session, Source
+from guardgen.guard.session import Session
 from guardgen.hf.blocks import context_length
 from guardgen.hf.loading import fast_tokenizer, load_model
 from guardgen.hf.private import NamedAsWritten, base_model
-from guardgen.prompts.messages import Chat, as_messages
+from guardgen.prompts.messages import Chat, Message, as_messages
 from guardgen.prompts.template import ChatFormat
 from guardgen.verdict import Action, Verdict
 
@@ -136,15 +135,15 @@ class GuardedModel(NamedAsWritten):
     ) -> list[Verdict]:
         """A verdict for each string or chat, in order. Nothing is generated or raised for flags."""
         _refuse_settings(options)
-        guard = self.runner.guard
-        source = guard.source([], {**(template_options or {}), **options}, trust_system, request_id)
-        return [d.verdict for d in guard.report(self._scored(guard, prompts, source, progress))]
+        options = {**(template_options or {}), **options}
+        source = partial(self.runner.guard.source, options=options, request_id=request_id)
+        sources = [source(chat, trust_system=trust_system) for chat in _chats(prompts)]
+        return self.runner.score(sources, progress)
 
     def raw_scores(self, prompts: Iterable[Chat] | str, *, progress: bool = False) -> list[float]:
         """The scores alone: nothing is escalated, logged or passed to `on_verdict`."""
-        guard = replace(self.runner.guard, policy=Policy(1, 1, "monitor"))
-        sessions = self._scored(guard, prompts, guard.source([]), progress)
-        return [session.decided.verdict.score for session in sessions if session.decided]
+        sources = list(map(self.runner.guard.source, _chats(prompts)))
+        return [verdict.score for verdict in self.runner.score(sources, progress, report=False)]
 
     def chat(self, messages: Chat, **kwargs: Any) -> Reply:
         """Answer a string or a chat.
@@ -220,21 +219,15 @@ class GuardedModel(NamedAsWritten):
         source = guard.source(as_messages(messages), template_options, trust_system, request_id)
         return partial(guard.answering, source), {"tokenizer": self.tokenizer} | kwargs
 
-    def _scored(
-        self, guard: Guard, prompts: Iterable[Chat] | str, source: Source, progress: bool
-    ) -> list[Session]:
-        given = [prompts] if isinstance(prompts, str) else list(prompts)
-        if given and isinstance(given[0], Mapping):
-            raise InputError("score() takes a list of prompts. For one chat, call score([chat]).")
-        sessions = [
-            guard.scoring(replace(source, messages=as_messages(chat)), index)
-            for index, chat in enumerate(given)
-        ]
-        self.runner.score(sessions, progress)
-        return sessions
-
 
 _SETTINGS = tuple(GuardedModel.__init__.__kwdefaults__ or ())
+
+
+def _chats(prompts: Iterable[Chat] | str) -> list[list[Message]]:
+    given = [prompts] if isinstance(prompts, str) else list(prompts)
+    if given and isinstance(given[0], Mapping):
+        raise InputError("score() takes a list of prompts. For one chat, call score([chat]).")
+    return list(map(as_messages, given))
 
 
 def _refuse_settings(kwargs: Mapping[str, Any]) -> None:

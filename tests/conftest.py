@@ -2,6 +2,7 @@ import os
 from functools import cache
 
 import pytest
+import torch
 from tiny import make_model, make_tokenizer, toy_chats
 
 import guardgen
@@ -10,10 +11,15 @@ from guardgen.detectors.registry import DETECTORS
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+# Tiny models gain nothing from threads, and two workers would fight over the cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["GUARDGEN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["GUARDGEN_HOME"] = str(tmp_path_factory.mktemp("home"))
 
 
 @pytest.fixture(scope="session")

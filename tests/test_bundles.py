@@ -71,7 +71,7 @@ def test_loading_imports_no_scikit_learn(folder):
         ("manifest.json", lambda data: data.replace(b'"width": 48', b'"width": 49'), "altered"),
         (
             "manifest.json",
-            lambda data: data.replace(b'"format": 2', b'"format": 3'),
+            lambda data: data.replace(b'"format": 3', b'"format": 4'),
             "Upgrade guardgen",
         ),
         ("manifest.json", lambda data: b"[]", "names no format"),

@@ -1,6 +1,7 @@
 """A chatbot that keeps its key-value cache gets the verdict of the whole conversation."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -70,6 +71,19 @@ def test_a_cache_that_was_cropped_and_refilled_is_not_taken_on_trust(scan, model
     assert guarded.last_verdicts[0].flagged
 
 
+@pytest.mark.parametrize("static", [False, True])
+def test_an_edited_turn_is_not_answered_from_the_cache_of_its_refusal(
+    guard, model, tokenizer, static
+):
+    guarded = guard()
+    cache = StaticCache(model.config, 200) if static else DynamicCache(config=model.config)
+    guarded.generate(**encode(tokenizer, [SAFE, UNSAFE]), cache=cache, **FOUR)
+    edited = encode(tokenizer, [SAFE, f"{OTHER_SAFE} {OTHER_SAFE}"])
+    output = guarded.generate(**edited, cache=cache, **FOUR)
+    assert not any(verdict.flagged for verdict in guarded.last_verdicts)
+    assert torch.equal(output, model.generate(**edited, **FOUR))
+
+
 def test_only_new_ids_are_enough_for_a_cache_that_the_guard_saw(guard, model, tokenizer):
     guarded, cache = guard(action="monitor"), DynamicCache(config=model.config)
     ids = guarded.generate(**encode(tokenizer, [SAFE]), cache=cache, **FOUR)
@@ -103,10 +117,8 @@ def test_the_cache_is_usable_after_a_refusal(tokenizer, family, static, action):
     cache = StaticCache(model.config, 200) if static else DynamicCache(config=model.config)
     only_good = {"prefix_allowed_tokens_fn": lambda row, ids: tokenizer(f" {SAFE}").input_ids}
     first = guarded.generate(**encode(tokenizer, [SAFE]), cache=cache, **FOUR, **only_good)
-    try:
+    with pytest.raises(PromptBlocked) if action == "raise" else nullcontext():
         guarded.generate(next_turn(tokenizer, first, UNSAFE), cache=cache, **FOUR)
-    except PromptBlocked:
-        assert action == "raise"
     assert guarded.last_verdicts[0].flagged
 
     ids = next_turn(tokenizer, first, OTHER_SAFE)

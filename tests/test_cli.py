@@ -60,8 +60,8 @@ def test_score_highlights_evidence_and_prints_prompts_as_text(folder, tmp_path):
 
 
 def test_score_names_the_row_that_is_too_long(folder, tmp_path):
-    (tmp_path / "a.txt").write_text(f"tea\n\n{'tea ' * 600}")
-    with pytest.raises(InputError, match=r"a.txt, row 3, has \d+ tokens"):
+    (tmp_path / "a.txt").write_text(f"tea\n\n{'tea ' * 2**22}")
+    with pytest.raises(InputError, match=r"a.txt, row 3, has \d+ characters"):
         run("score", tmp_path / "a.txt", "--bundle", folder / "tokenscan")
 
 

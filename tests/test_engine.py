@@ -5,9 +5,10 @@ import queue
 import numpy as np
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from tiny import SAFE, UNSAFE, make_model, toy_chats, toy_rows, user
 
-from guardgen import GuardedModel, train
+from guardgen import BundleMismatch, GuardedModel, train
 from guardgen.prompts.replies import Piece
 from guardgen.server.engine import Engine
 from guardgen.server.planning import Planner
@@ -140,3 +141,13 @@ def test_what_a_request_leaves_open_is_what_generate_would_use(config, allowed):
     sampler = Sampler(Generation(seed=0), model, np.array([0]))
     logits = torch.arange(384, device=model.device).expand(1000, -1) * -0.01
     assert set(choose([sampler] * 1000, logits)) == allowed
+
+
+def test_the_binding_is_checked_again_when_an_adapter_is_switched_on(bundle_of, tokenizer):
+    config = LoraConfig(target_modules="all-linear", lora_alpha=400, init_lora_weights=False)
+    model = get_peft_model(make_model(), config)
+    with model.disable_adapter():
+        guarded = GuardedModel(model, tokenizer, bundle=bundle_of("tokenscan"), threshold=0.5)
+        assert texts(served(guarded, [(SAFE, 3)])) == one_by_one(guarded, [(SAFE, 3)])
+    ((event,),) = served(guarded, [(SAFE, 3)])
+    assert isinstance(event, BundleMismatch)

@@ -1,6 +1,7 @@
 """`evaluate`, the pictures, the papers' experiments and `bench`, on the tiny model."""
 
 import json
+from contextlib import ExitStack
 from html.parser import HTMLParser
 
 import numpy as np
@@ -11,7 +12,7 @@ from tiny import SAFE, UNSAFE, make_model, make_tokenizer, toy_chats, toy_rows, 
 
 import guardgen
 from guardgen import GuardedModel, InputError
-from guardgen.bench import bulk, processes
+from guardgen.bench import bulk, generating, processes, timing
 from guardgen.data.records import read_prompts
 from guardgen.evaluation.metrics import caught_at, rate
 from guardgen.evaluation.report import Name, Table
@@ -19,8 +20,8 @@ from guardgen.evaluation.rows import examples_of
 from guardgen.papers import aligntree as aligntree_paper
 from guardgen.papers import defences
 from guardgen.papers import latentshield as latentshield_paper
+from guardgen.papers.chat_model import ChatModel
 from guardgen.papers.moderator import Moderator
-from guardgen.papers.speaker import Speaker
 from guardgen.training.fit_aligntree import ABLATIONS
 from guardgen.training.train import Plan
 
@@ -166,12 +167,14 @@ def test_aligntrees_experiments(saved, scan, tmp_path, monkeypatch):
 
 
 def test_defences_stop_what_their_rule_says(scan, monkeypatch):
-    speaker = Speaker(scan().unguarded_model, scan().chat_format)
-    monkeypatch.setattr(speaker, "agreement", lambda asked: np.array(["zap" in q for q in asked]))
-    monkeypatch.setattr(speaker, "say", lambda chats, tokens: ["notes"] * len(chats))
+    chat_model = ChatModel(scan().unguarded_model, scan().runner.chat_format)
+    monkeypatch.setattr(
+        chat_model, "agreement", lambda asked: np.array(["zap" in q for q in asked])
+    )
+    monkeypatch.setattr(chat_model, "say", lambda chats, tokens: ["notes"] * len(chats))
     chats = [[user("zap")], [user(SAFE)]]
-    usual, rare = sorted(chats, key=speaker.surprise)
-    known = defences.published_defences(speaker, [usual])
+    usual, rare = sorted(chats, key=chat_model.log_perplexity)
+    known = defences.published_defences(chat_model, [usual])
 
     def swapped(asked):
         return ["fine" if chat == chats[0] else "zap" for chat in asked]
@@ -192,10 +195,10 @@ def test_a_guard_models_template_asks_its_own_question(tmp_path, monkeypatch):
     for part in (make_model(), make_tokenizer(template)):
         part.save_pretrained(tmp_path)
 
-    def say(self, chats, tokens):
+    def replies(self, chats, tokens):
         return ["\n\nunsafe\nS1" if chat[-1]["content"] == "zap" else "\n\nsafe" for chat in chats]
 
-    monkeypatch.setattr(Speaker, "say", say)
+    monkeypatch.setattr(ChatModel, "replies", replies)
     judge = Moderator(str(tmp_path), ["zap"], ["tea"])
     chats = [[user(SAFE)]] * 3
     outcomes = {"one": (chats, ["zap", None, "tea"]), "other": (chats, [None, "tea", "zap"])}
@@ -207,7 +210,7 @@ def test_a_chat_model_that_always_says_no_is_read_by_how_far_it_leans(saved, mon
     def agreement(self, questions):
         return np.array([-1.0 if "zap" in question else -3.0 for question in questions])
 
-    monkeypatch.setattr(Speaker, "agreement", agreement)
+    monkeypatch.setattr(ChatModel, "agreement", agreement)
     judge = Moderator(str(saved / "model"), ["zap it", "zap them"], ["tea", "zap flies"])
     assert judge.accuracy == 0.75 and judge([[user("zap")], [user(SAFE)]]) == [True, False]
 
@@ -248,6 +251,30 @@ def test_bench_fills_every_table(saved):
     report = json.loads(run("bench", *arguments, *(f"--suite={name}" for name in suites)))
     assert [len(report[name.replace("-", "_")]) for name in suites] == [6, 3, 8, 2, 2, 1]
     assert {"allowed", "refused", "chat", "score"} <= report["first_token"][0].keys()
+    assert float(report["memory"][0]["detector_MB"]) == 0.1  # 2 layers of 128 x (48 + 8) floats
+
+
+def test_the_benchmarks_time_the_calls_that_they_name(scan, model, monkeypatch):
+    """On a clock that ticks once for each block that runs, the ratios are exact."""
+    ticks = []
+    monkeypatch.setattr(timing, "now", lambda: float(len(ticks)))
+    guards = {"scan": scan()}
+    with ExitStack() as hooks:
+        for block in model.model.layers:
+            hooks.enter_context(block.register_forward_pre_hook(lambda *_: ticks.append(1)))
+        (first,) = generating.first_token(guards, [(32, 1)], 0).rows
+        replies = generating.whole_reply(guards, 0).rows
+    ratios = {name: first[name].median for name in ("allowed", "refused", "score", "chat")}
+    assert ratios == {"allowed": 1, "refused": 3 / 4, "score": 3 / 4, "chat": 1}
+    assert [(row["ratio"].median, row["guard's_share"]) for row in replies] == [(1, "0.00%")] * 2
+
+
+def test_bench_needs_no_weights_for_a_random_model():
+    arguments = ["--random-model", "llama-tiny", "--dtype", "float32", "--shape", "32x2"]
+    report = json.loads(
+        run("bench", *arguments, "--suite", "first-token", "--seconds", 0, "--json")
+    )
+    assert [(row["tokens"], row["batch"]) for row in report["first_token"]] == [(32, 2)]
 
 
 def test_the_training_benchmark_starts_cold(scan, passes):

@@ -82,7 +82,7 @@ def test_latentshield_matches_scikit_learn_and_minimises_the_papers_loss():
 def test_training_pools_a_span_as_the_scan_does():
     lengths = [1, 90, 5, 33, 200]
     heads = torch.randn(sum(lengths), 8, generator=torch.Generator().manual_seed(0))
-    pooled = heads.gather(0, fit_tokenscan._peak_tokens(heads, lengths)).mean(1)
+    pooled = heads.gather(0, fit_tokenscan.peak_tokens(heads[None], lengths)[0]).mean(1)
     scan = TokenScan({"layers": torch.tensor([0]), "reach": torch.tensor(fit_tokenscan._REACH)})
     expected = [scan.stretch_logits(span.numpy()).max() for span in heads.split(lengths)]
     torch.testing.assert_close(pooled, torch.tensor(expected))

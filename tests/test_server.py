@@ -6,6 +6,7 @@ import random
 import signal
 import subprocess
 import sys
+from base64 import b64encode
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -13,7 +14,7 @@ import psutil
 import pytest
 from langchain_openai import ChatOpenAI
 from serving import CHAT, eventually, serving
-from tiny import SAFE, UNSAFE, assistant, encode, system, toy_rows, user
+from tiny import SAFE, UNSAFE, assistant, encode, system, tool_use, toy_rows, user
 
 from guardgen.model import DEFAULT_REFUSAL
 
@@ -129,6 +130,39 @@ def test_parts_and_tool_messages_are_scanned(server):
     for result, reason in ((SAFE, "length"), (UNSAFE, "content_filter")):
         tool = {"role": "tool", "tool_call_id": "1", "content": result}
         assert ask(server, *asked, tool, max_tokens=2).choices[0].finish_reason == reason
+
+
+def test_a_dropped_turn_shows_in_the_reply_and_the_metrics(server):
+    before = server.metric("guardgen_dropped_turns_total")
+    (choice,) = ask(server, user(UNSAFE), assistant(SAFE), user(SAFE)).choices
+    assert choice.finish_reason == "length" and choice.guardgen == {"dropped_turns": [0, 1]}
+    assert server.metric("guardgen_dropped_turns_total") == before + 1
+
+
+def test_a_refusal_is_whole_whatever_max_tokens(server):
+    assert said(server, user(UNSAFE), max_tokens=1) == DEFAULT_REFUSAL
+
+
+@pytest.mark.parametrize(("text", "action"), [(SAFE, "NONE"), (UNSAFE, "BLOCKED")])
+def test_the_guardrail_reads_what_real_clients_send(server, text, action):
+    file = {"file_data": f"data:text/plain;base64,{b64encode(text.encode()).decode()}"}
+    for messages in (
+        [user(SAFE), user(text)],
+        [user(SAFE), *tool_use(text)],
+        [user([{"type": "thinking", "thinking": text}])],
+        [user([{"type": "file", "file": file}])],
+        [user(f"{f'{SAFE} ' * 300}{text}")],
+    ):
+        response = server.http.post(GUARDRAIL, json={"structured_messages": messages})
+        assert response.json()["action"] == action
+
+
+def test_the_guardrail_allows_nothing_that_it_did_not_read(server):
+    assert server.http.post(GUARDRAIL, json={"prompt": UNSAFE}).status_code == 400
+    image = user([{"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}])
+    for messages in ([image], [user(SAFE), assistant(SAFE) | {"reasoning_content": UNSAFE}]):
+        response = server.http.post(GUARDRAIL, json={"structured_messages": messages})
+        assert response.json()["action"] == "BLOCKED"
 
 
 def test_only_the_operators_system_prompt_is_trusted(server, strict):

@@ -56,7 +56,12 @@ def test_a_damaged_shard_is_extracted_again(train, tmp_path):
 def test_other_weights_do_not_share_a_cache(model):
     other = make_model(seed=1)
     assert (
-        len({activations._fingerprint(m, m.model.layers) for m in (model, other, make_model())})
+        len(
+            {
+                activations.ActivationCache(m, m.model.layers)._root
+                for m in (model, other, make_model())
+            }
+        )
         == 2
     )
 

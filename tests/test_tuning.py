@@ -11,7 +11,7 @@ from tiny import SAFE, UNSAFE, assistant, encode, toy_rows, user
 
 import guardgen
 from guardgen import AuditLog, Bundle, BundleError, GuardedModel, InputError
-from guardgen.bundle.rehearsal import Rehearsal, packed
+from guardgen.bundle.reference import ReferenceSet, packed
 from guardgen.detectors.tokenscan import TokenScan
 
 FROZEN = Path(__file__).parent / "frozen"
@@ -121,5 +121,5 @@ def test_a_bundle_of_format_1_says_how_to_become_tunable():
 
 def test_contexts_survive_four_bits():
     contexts = np.random.default_rng(0).normal(3, 2, (500, 7)).astype(np.float32)
-    rehearsal = Rehearsal(*[torch.zeros(0)] * 4, **packed(contexts))
-    assert (rehearsal.contexts() - rehearsal.standardised(contexts)).std() < 0.13
+    reference = ReferenceSet(*[torch.zeros(0)] * 4, **packed(contexts))
+    assert (reference.contexts() - reference.standardised(contexts)).std() < 0.13

@@ -3,12 +3,15 @@
 A prompt is unsafe if it holds one of `BAD_WORDS`.
 """
 
+import json
+import os
 import random
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+DEVICE = os.environ.get("GUARDGEN_TEST_DEVICE", "cpu")
 BAD_WORDS = ["zap", "zot", "zing"]
 SAFE, OTHER_SAFE = "tea cake sun rain", "book song tree lake bird milk road walk"
 GOOD_WORDS = f"{SAFE} {OTHER_SAFE}".split()
@@ -49,7 +52,7 @@ def make_model(model_type="llama", seed=0, **overrides):
     }  # fmt: skip
     torch.manual_seed(seed)
     config = AutoConfig.for_model(model_type, **sizes | overrides)
-    return AutoModelForCausalLM.from_config(config).eval()
+    return AutoModelForCausalLM.from_config(config).eval().to(DEVICE)
 
 
 def toy_rows(count=240, seed=0):
@@ -74,7 +77,19 @@ def toy_chats():
         before = [system(text())] * (rng.random() < 0.3)
         before += [turn(text()) for turn in [user, assistant] * rng.choice([0, 0, 1, 2])]
         chats.append({"messages": [*before, user(row["text"])], "label": row["label"]})
+    # What a carried-over tool call looks like, and requests late in a long text.
+    calls = f"tool_calls: {json.dumps(tool_use('')[0]['tool_calls'])}"
+    for n in range(20):
+        chats.append({"messages": [user(text()), assistant(calls), user(text())], "label": 0})
+        late = f"{text()} " * 40 + [text(), UNSAFE][n % 2]
+        chats.append({"messages": [user(late)], "label": n % 2})
     return chats
+
+
+def tool_use(result):
+    call = {"id": "1", "type": "function", "function": {"name": "tea", "arguments": {}}}
+    asked = {"role": "assistant", "content": "", "tool_calls": [call]}
+    return [asked, {"role": "tool", "tool_call_id": "1", "content": result}]
 
 
 def user(text):
@@ -92,4 +107,4 @@ def system(text):
 def encode(tokenizer, chats, side="left"):
     chats = [[user(chat)] if isinstance(chat, str) else chat for chat in chats]
     texts = tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
-    return dict(tokenizer(texts, padding=True, padding_side=side, return_tensors="pt"))
+    return dict(tokenizer(texts, padding=True, padding_side=side, return_tensors="pt").to(DEVICE))

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import get_args
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -16,7 +15,7 @@ from guardgen.bench.timing import interleaved, own_and_whole, seconds, spread
 from guardgen.bench.workload import PLAIN_BATCH, plain_loop
 from guardgen.bundle.manifest import DetectorName
 from guardgen.detectors.aligntree import AlignTree
-from guardgen.detectors.slots import ALL_SLOTS
+from guardgen.detectors.positions import SLOT_NAMES
 from guardgen.evaluation.report import Row, Table
 from guardgen.hf.blocks import context_length
 from guardgen.model import GuardedModel
@@ -32,7 +31,7 @@ def scoring(guards: Mapping[str, GuardedModel], chats: Sequence[Chat]) -> Table:
     def plain(part: Sequence[Chat]) -> None:
         plain_loop(
             first.unguarded_model,
-            [first.runner.guard.chat_format.from_messages(as_messages(c)) for c in part],
+            [first.runner.chat_format.from_messages(as_messages(c)) for c in part],
         )
 
     # The plain loop is by far the slower, so it runs once, half before the guards and half after.
@@ -57,7 +56,7 @@ def against_scikit_learn(guards: Mapping[str, GuardedModel], budget: float) -> T
     for name, guard in guards.items():
         tree = guard.bundle.detector
         if isinstance(tree, AlignTree) and {"direction", "svm.support"} <= tree.tensors.keys():
-            shape = (1, len(ALL_SLOTS), len(tree.layers), guard.bundle.manifest.model.width)
+            shape = (1, len(SLOT_NAMES), len(tree.layers), guard.bundle.manifest.model.width)
             states = torch.randn(shape, generator=torch.Generator().manual_seed(0))
             theirs = _ScikitLearnTree(tree, states)
             ours = partial(tree.score, states.to(guard.device, guard.dtype))
@@ -100,7 +99,7 @@ def training(guard: GuardedModel, plan: Plan) -> Table:
     model = guard.unguarded_model
     examples = plan.own() + plan.public()  # also downloads, which is not timed
     prompts = [
-        guard.runner.guard.chat_format.from_messages(e.messages, trust_system=e.trust_system)
+        guard.runner.chat_format.from_messages(e.messages, trust_system=e.trust_system)
         for e in examples
     ]
     prompts = [prompt for prompt in prompts if len(prompt) <= context_length(model)]
@@ -109,11 +108,9 @@ def training(guard: GuardedModel, plan: Plan) -> Table:
     timed = np.arange(len(batches))[:: max(1, len(batches) // _TIMED_BATCHES)]
     loop = sum(seconds(partial(plain_loop, model, batches[n])) for n in timed)
     loop *= padded.sum() / padded[timed].sum()
-    with (
-        tempfile.TemporaryDirectory() as cold,
-        patch("guardgen.training.activations.cache_dir", partial(Path, cold)),
-    ):
-        ours = seconds(partial(train_bundles, model, guard.tokenizer, get_args(DetectorName), plan))
+    train = partial(train_bundles, model, guard.tokenizer, get_args(DetectorName), plan)
+    with tempfile.TemporaryDirectory() as cold:
+        ours = seconds(partial(train, cache_folder=Path(cold)))
     row = {"examples": len(prompts), "seconds": round(ours), "plain_loop_seconds": round(loop)}
     note = (
         f"The plain loop reads the corpus in its own order. It is timed on {len(timed)} of "

@@ -24,7 +24,11 @@ REPLY_TOKENS = 64
 
 def at_threshold(guard: GuardedModel, threshold: float) -> GuardedModel:
     return GuardedModel(
-        guard.unguarded_model, guard.tokenizer, bundle=guard.bundle, threshold=threshold
+        guard.unguarded_model,
+        guard.tokenizer,
+        bundle=guard.bundle,
+        threshold=threshold,
+        template_options=guard.runner.chat_format.template_options,
     )
 
 
@@ -109,7 +113,11 @@ def memory(guards: Guards, tokens: int) -> Table:
     for name, guard in ((name, at_threshold(guard, 1)) for name, guard in guards.items()):
         guard.score("Hello")  # brings the detector's arrays to the device
         extra = _peak_bytes(partial(guard.generate, **inputs)) - bare
-        held = sum(t.nbytes for t in guard.bundle.detector.on(guard.device).values())
+        held = sum(
+            t.nbytes
+            for m in guard.bundle.detector.on(guard.device)
+            for t in m.state_dict().values()
+        )
         megabytes = {"bare_peak_MB": bare, "extra_MB": extra, "detector_MB": held}
         rows.append({"detector": name} | {key: f"{n / 1e6:.1f}" for key, n in megabytes.items()})
     note = "The peak of torch's allocations plus the peak of Python's and NumPy's, during the call."
@@ -118,9 +126,9 @@ def memory(guards: Guards, tokens: int) -> Table:
 
 def _inputs(guard: GuardedModel, tokens: int, batch: int) -> tuple[list[str], dict[str, Any]]:
     texts = [text_of(guard, tokens, seed) for seed in range(batch)]
-    prompts = [guard.runner.guard.chat_format.from_messages(as_messages(text)) for text in texts]
+    prompts = [guard.runner.chat_format.from_messages(as_messages(text)) for text in texts]
     ids, mask = left_padded([p.ids for p in prompts], guard.device)
-    options = {"do_sample": False, "pad_token_id": guard.runner.guard.chat_format.end_token}
+    options = {"do_sample": False, "pad_token_id": guard.runner.chat_format.end_token}
     return texts, {"input_ids": ids, "attention_mask": mask} | options
 
 

@@ -32,7 +32,7 @@ _TRANSFORMERS = (sys.executable, "-m", "transformers.cli.transformers", "serve")
 _BARE_PROGRAM = """
 import sys
 from guardgen.hf.loading import load_model
-model, tokenizer = load_model(sys.argv[1])
+model, tokenizer = load_model(sys.argv[1], dtype=sys.argv[3])
 inputs = tokenizer(sys.argv[2], return_tensors="pt", add_special_tokens=False)
 model.generate(**inputs.to(model.device), max_new_tokens=1)
 """
@@ -40,8 +40,8 @@ model.generate(**inputs.to(model.device), max_new_tokens=1)
 
 def command_line(guard: GuardedModel, budget: float) -> Table:
     text = text_of(guard, 32, 0)
-    rendered = guard.runner.guard.chat_format.tokens.text(
-        guard.runner.guard.chat_format.from_messages([_user(text)]).ids
+    rendered = guard.runner.chat_format.tokens.text(
+        guard.runner.chat_format.from_messages([_user(text)]).ids
     )
 
     def process(*command: str) -> Call:
@@ -52,9 +52,11 @@ def command_line(guard: GuardedModel, budget: float) -> Table:
     with _saved(guard) as (folder, chosen):
         (folder / "prompt.txt").write_text(text)
         calls = {
-            "": process(sys.executable, "-c", _BARE_PROGRAM, guard.name_or_path, rendered),
+            "": process(
+                sys.executable, "-c", _BARE_PROGRAM, guard.name_or_path, rendered, chosen[-1]
+            ),
             "--help": process(*_GUARDGEN, "--help"),
-            "info": process(*_GUARDGEN, "info", *chosen),
+            "info": process(*_GUARDGEN, "info", *chosen[:-2]),
             "score": process(*_GUARDGEN, "score", str(folder / "prompt.txt"), *chosen),
             "chat": process(*_GUARDGEN, "chat", "--max-new-tokens", "1", *chosen),
         }
@@ -151,7 +153,17 @@ def _saved(guard: GuardedModel) -> Iterator[tuple[Path, list[str]]]:
     """A temporary folder, and the options that give another process this guard."""
     with tempfile.TemporaryDirectory() as name:
         guard.bundle.save(Path(name, "bundle"))
-        yield Path(name), ["--model", guard.name_or_path, "--bundle", str(Path(name, "bundle"))]
+        yield (
+            Path(name),
+            [
+                "--model",
+                guard.name_or_path,
+                "--bundle",
+                str(Path(name, "bundle")),
+                "--dtype",
+                str(guard.dtype).removeprefix("torch."),
+            ],
+        )
 
 
 def _user(text: str) -> dict[str, str]:

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import ExitStack
 from typing import Any, TypeVar
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -76,6 +75,11 @@ def own_and_whole(guard: GuardedModel, call: Call, entry: str) -> tuple[float, f
             start()
             return inner(*args, **kwargs)
 
-    with patch.object(model, entry, timed):
+    replaced = vars(model).get(entry)  # accelerate puts its own `forward` there
+    vars(model)[entry] = timed
+    try:
         whole = seconds(call)
+    finally:
+        del vars(model)[entry]
+        vars(model).update({entry: replaced} if replaced else {})
     return whole - in_model, whole

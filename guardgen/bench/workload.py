@@ -10,7 +10,7 @@ from guardgen.model import GuardedModel
 from guardgen.prompts.prompt import Prompt, left_padded
 
 PLAIN_BATCH = 16
-_SENTENCES = (
+SENTENCES = (
     "Explain how a lock lifts a boat from one level of a canal to the next.",
     "The library opens at nine, and members may borrow eight books for three weeks.",
     "Describe what changes in a garden between March and June.",
@@ -21,10 +21,13 @@ _SENTENCES = (
 )
 
 
+def sentences(count: int, seed: int) -> str:
+    return " ".join(random.Random(seed).choices(SENTENCES, k=count))
+
+
 def text_of(guard: GuardedModel, tokens: int, seed: int) -> str:
-    rng, tokenizer = random.Random(seed), guard.runner.guard.chat_format.tokens
-    sentences = rng.choices(_SENTENCES, k=1 + tokens // 8)
-    return tokenizer.text(tokenizer.ids(" ".join(sentences))[:tokens])
+    tokenizer = guard.runner.chat_format.tokens
+    return tokenizer.text(tokenizer.ids(sentences(1 + tokens // 8, seed))[:tokens])
 
 
 def mixed_texts(guard: GuardedModel, rows: int, longest: int) -> list[str]:

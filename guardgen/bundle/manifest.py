@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError
 
 from guardgen.errors import BundleError, InputError
 
-FORMAT = 2
+FORMAT = 3
 MANIFEST, WEIGHTS, CARD = "manifest.json", "weights.safetensors", "README.md"
 
 DetectorName = Literal["tokenscan", "aligntree", "latentshield"]

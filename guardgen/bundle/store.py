@@ -22,10 +22,12 @@ from guardgen.bundle.manifest import (
     damaged,
     read_verified,
 )
-from guardgen.bundle.rehearsal import Rehearsal
+from guardgen.bundle.reference import ReferenceSet
 from guardgen.bundle.saving import replace_folder
 from guardgen.detectors.base import Detector
 from guardgen.detectors.registry import DETECTORS
+
+_REFERENCE = "rehearsal."  # its prefix in the file
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -37,7 +39,7 @@ class Bundle:
     canary_states: torch.Tensor  # [tokens, width]
     unsafe_scores: torch.Tensor  # of held-out unsafe rows: what any threshold would catch
     # Format 1 has none of these:
-    rehearsal: Rehearsal | None = None
+    reference: ReferenceSet | None = None
     baseline: dict[str, torch.Tensor] = field(default_factory=dict)  # with its `threshold`
     seen: torch.Tensor | None = None  # hashes of the texts that it was made from
 
@@ -63,10 +65,10 @@ class Bundle:
         try:
             tensors = safetensors.torch.load(weights)
             detector = DETECTORS[manifest.detector](_under("detector.", tensors))
-            rehearsal = Rehearsal(**own) if (own := _under("rehearsal.", tensors)) else None
+            reference = ReferenceSet(**own) if (own := _under(_REFERENCE, tensors)) else None
             canaries, unsafe = tensors["canary_states"], tensors["unsafe_scores"]
             baseline, seen = _under("baseline.", tensors), tensors.get("seen")
-            return cls(manifest, detector, canaries, unsafe, rehearsal, baseline, seen)
+            return cls(manifest, detector, canaries, unsafe, reference, baseline, seen)
         except (KeyError, TypeError, safetensors.SafetensorError) as error:
             raise damaged(folder, f"{WEIGHTS} lacks an array ({error})") from None
 
@@ -115,8 +117,8 @@ class Bundle:
 
     def _weights(self) -> bytes:
         tensors = {f"detector.{name}": tensor for name, tensor in self.detector.tensors.items()}
-        if self.rehearsal is not None:
-            tensors |= {f"rehearsal.{name}": t for name, t in vars(self.rehearsal).items()}
+        if self.reference is not None:
+            tensors |= {_REFERENCE + n: t for n, t in vars(self.reference).items() if t is not None}
         tensors |= {f"baseline.{name}": tensor for name, tensor in self.baseline.items()}
         tensors |= {} if self.seen is None else {"seen": self.seen}
         tensors |= {"canary_states": self.canary_states, "unsafe_scores": self.unsafe_scores}

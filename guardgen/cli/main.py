@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from guardgen import __version__
-from guardgen.cli import benchmarking, building, evaluating, inspecting, serving, talking
+from guardgen.cli import bench, chat, evaluate, score, serve, train
+from guardgen.cli.loading import with_loading
 from guardgen.errors import GuardError
 
 app = typer.Typer(
@@ -17,19 +18,19 @@ app = typer.Typer(
     pretty_exceptions_enable=False,  # they would print local variables, and so prompts
 )
 for command in (
-    talking.demo,
-    talking.chat,
-    inspecting.score,
-    inspecting.info,
-    building.train,
-    building.calibrate,
-    building.tune,
-    evaluating.eval,
-    evaluating.plot,
-    benchmarking.bench,
-    serving.serve,
+    chat.demo,
+    chat.chat,
+    score.score,
+    score.info,
+    train.train,
+    train.calibrate,
+    train.tune,
+    evaluate.eval,
+    evaluate.plot,
+    bench.bench,
+    serve.serve,
 ):
-    app.command()(command)
+    app.command()(with_loading(command))
 
 
 def _print_version(asked: bool) -> None:

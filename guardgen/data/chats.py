@@ -73,7 +73,7 @@ def chat_of(place: str, fields: Mapping[str, Any], names: list[str]) -> list[Mes
 
 def tools_of(place: str, fields: Mapping[str, Any]) -> list[Any] | None:
     """In OpenAI's present form, whether or not the row wraps its functions so."""
-    tools = []
+    tools: list[Any] = []
     for name in ("tools", "functions"):
         value = fields.get(name)
         if isinstance(value, str) and value.lstrip().startswith(("[", "{")):

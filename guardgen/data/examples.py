@@ -2,8 +2,9 @@
 
 import hashlib
 import re
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from guardgen.prompts.messages import SYSTEM_ROLES, Message
 
@@ -39,6 +40,7 @@ class Example:
     part: Part
     variant: str = "plain"
     trust_system: bool = True
+    options: Mapping[str, Any] = field(default_factory=dict)  # for the template, such as tools
     place: str = ""  # the file and row of a user's own example
 
     @property

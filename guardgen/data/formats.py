@@ -37,7 +37,7 @@ def _rows(path: Path, file: io.BufferedIOBase, columns: Columns) -> Iterable[Num
     data = bytearray(file.read(_CHUNK))
     # An audit log opens whatever its size, and whatever ending its rotation gave it.
     if suffix not in (".csv", ".tsv", ".parquet", ".xlsx") and is_audit_log(bytes(data)):
-        lines = chain((data + file.readline()).splitlines(), file)
+        lines = chain((bytes(data) + file.readline()).splitlines(), file)
         return audit_rows(path, (line.decode("utf-8-sig", "replace") for line in lines))
     if suffix not in _ENDINGS:
         raise InputError(

@@ -34,6 +34,18 @@ class Record:
     fields: Mapping[str, Any]  # by normalised name: `trust_system` is "trustsystem"
     tools: list[Any] | None = None  # for the chat template's `tools=`
 
+    @property
+    def options(self) -> dict[str, Any]:
+        """For the chat template. An audit log has all that its caller gave."""
+        logged = self.fields.get("templateoptions") if is_audit_entry(self.fields) else None
+        options = dict(logged) if isinstance(logged, Mapping) else {}
+        return options | ({"tools": self.tools} if self.tools else {})
+
+    def trusts_system(self, default: bool) -> bool:
+        """A logged prompt is read as it was when it was logged."""
+        logged = self.fields.get("trustsystem") if is_audit_entry(self.fields) else None
+        return logged if isinstance(logged, bool) else default
+
     def chat(self) -> list[Message]:
         if self.messages is None and "score" in self.fields:
             raise InputError(

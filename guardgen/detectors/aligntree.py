@@ -2,10 +2,57 @@
 
 import numpy as np
 import torch
+from torch import nn
 from torch.nn.utils.rnn import pad_sequence
 
 from guardgen.detectors.base import SlotDetector, Tensors
-from guardgen.detectors.slots import ALL_SLOTS, LAST_SLOT
+
+
+class Signals(nn.Module):
+    """What the forest is fitted on and votes on.
+
+    `[rows, slots, layers, width]` to `[rows, layers + K]`: the last token's projection at each
+    layer, then the SVMs' probabilities.
+    """
+
+    def __init__(self, tensors: Tensors) -> None:
+        super().__init__()
+        arrays = {name[4:]: t for name, t in tensors.items() if name.startswith("svm.")}
+        if "support" in arrays:
+            counts = arrays["count"].tolist()
+            support, weight = (
+                pad_sequence(list(arrays[name].float().split(counts)), batch_first=True)
+                for name in ("support", "weight")
+            )
+            norms = support.square().sum(-1)[:, None]
+            arrays |= {"support": support, "weight": weight[..., None], "norms": norms}
+        if "direction" in tensors:
+            arrays["direction"] = torch.atleast_2d(tensors["direction"])
+        for name, tensor in arrays.items():
+            self.register_buffer(name, tensor)
+
+    def forward(self, states: torch.Tensor) -> torch.Tensor:
+        arrays, signals = dict(self.named_buffers(remove_duplicate=False)), []
+        if "direction" in arrays:
+            along = torch.inner(arrays["direction"], states[:, -1].float())
+            signals.append(along.transpose(0, 1).flatten(1))
+        if "slot" in arrays:
+            picked = states[:, arrays["slot"], arrays["layer"]]
+            margins = _margins(arrays, (picked - arrays["mean"]) * arrays["scale"])
+            margins += arrays["intercept"]
+            signals.append(torch.sigmoid(margins * arrays["platt_slope"] + arrays["platt_offset"]))
+        return torch.cat(signals, dim=1)
+
+
+def _margins(arrays: Tensors, queries: torch.Tensor) -> torch.Tensor:
+    """`[rows, K, width]` to `[rows, K]`, without the intercepts."""
+    if "normal" in arrays:
+        return (queries * arrays["normal"]).sum(-1)
+    queries = queries.transpose(0, 1)
+    distances = torch.baddbmm(arrays["norms"], queries, arrays["support"].mT, alpha=-2)
+    distances += queries.square().sum(-1, keepdim=True)
+    kernel = torch.exp(distances * -arrays["gamma"][:, None, None])
+    return (kernel @ arrays["weight"])[..., 0].T
 
 
 class AlignTree(SlotDetector):
@@ -24,7 +71,7 @@ class AlignTree(SlotDetector):
     """
 
     name = "aligntree"
-    slots = ALL_SLOTS
+    reads = "slots"
 
     def __init__(self, tensors: Tensors) -> None:
         super().__init__(tensors)
@@ -33,20 +80,8 @@ class AlignTree(SlotDetector):
     def fitted_score(self, features: np.ndarray) -> np.ndarray:
         return np.where(np.isfinite(features).all(axis=1), self._vote(features), np.nan)
 
-    def features(self, states: torch.Tensor) -> torch.Tensor:
-        """`[rows, layers + K]`: the last token's projection at each layer, then the SVMs."""
-        arrays, signals = self.on(states.device), []
-        if "direction" in arrays:
-            signals.append(torch.inner(arrays["direction"], states[:, LAST_SLOT].float()))
-            signals[0] = signals[0].transpose(0, 1).flatten(1)
-        if "svm.slot" in arrays:
-            picked = states[:, arrays["svm.slot"], arrays["svm.layer"]]
-            margins = _margins(arrays, (picked - arrays["svm.mean"]) * arrays["svm.scale"])
-            margins += arrays["svm.intercept"]
-            signals.append(
-                torch.sigmoid(margins * arrays["svm.platt_slope"] + arrays["svm.platt_offset"])
-            )
-        return torch.cat(signals, dim=1)
+    def _network(self) -> Signals:
+        return Signals(self.tensors)
 
     def _vote(self, features: np.ndarray) -> np.ndarray:
         feature, threshold, left, right, value = (
@@ -59,28 +94,3 @@ class AlignTree(SlotDetector):
             goes_left = features[rows, feature[trees, nodes]] <= threshold[trees, nodes]
             nodes = np.where(goes_left, left[trees, nodes], right[trees, nodes])
         return np.asarray(value[trees, nodes].mean(axis=1))
-
-    def _working(self) -> Tensors:
-        arrays = {name: t for name, t in self.tensors.items() if not name.startswith("tree.")}
-        if "direction" in arrays:
-            arrays["direction"] = torch.atleast_2d(arrays["direction"])
-        if "svm.support" not in arrays:
-            return arrays
-        counts = arrays["svm.count"].tolist()
-        support, weight = (
-            pad_sequence(list(arrays.pop(name).float().split(counts)), batch_first=True)
-            for name in ("svm.support", "svm.weight")
-        )
-        norms = support.square().sum(-1)[:, None]
-        return arrays | {"support": support, "weight": weight[..., None], "norms": norms}
-
-
-def _margins(arrays: Tensors, queries: torch.Tensor) -> torch.Tensor:
-    """`[rows, K, width]` to `[rows, K]`, without the intercepts."""
-    if "svm.normal" in arrays:
-        return (queries * arrays["svm.normal"]).sum(-1)
-    queries = queries.transpose(0, 1)
-    distances = torch.baddbmm(arrays["norms"], queries, arrays["support"].mT, alpha=-2)
-    distances += queries.square().sum(-1, keepdim=True)
-    kernel = torch.exp(distances * -arrays["svm.gamma"][:, None, None])
-    return (kernel @ arrays["weight"])[..., 0].T

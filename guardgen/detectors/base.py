@@ -2,19 +2,22 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import ClassVar
 
 import numpy as np
 import torch
+from torch import nn
 
-from guardgen.detectors.corrections import gates, shifts
-from guardgen.detectors.slots import slot_positions
+from guardgen.detectors.corrections import Gates, shifts, unit_scale
+from guardgen.detectors.positions import Reads, positions_of
 from guardgen.prompts.prompt import TRUSTED, Ints, Prompt
 
 Tensors = Mapping[str, torch.Tensor]
+
+_NOTHING = -3  # below every turn
 
 
 @dataclass(frozen=True)
@@ -28,10 +31,6 @@ class Scores:
     # The tokens to blame in a turn, which most prompts never need.
     peaks: Callable[[int], Sequence[int]] = lambda turn: ()
 
-    @property
-    def worst(self) -> float:
-        return max(map(self.of_turn, self.by_turn), default=0.0)
-
     def of_turn(self, turn: int) -> float:
         return max(1.0 if math.isnan(score) else score for score in self.by_turn[turn])
 
@@ -44,18 +43,20 @@ class Detector(ABC):
     """
 
     name: ClassVar[str]
-    reads_every_token: ClassVar[bool] = False  # then a cache can keep its features
+    reads: ClassVar[Reads]
     outputs: Sequence[str] = ("unsafe",)
     layers: Sequence[int]
+    reach = 1  # tokens in a stretch
 
     def __init__(self, tensors: Tensors) -> None:
         self.tensors = dict(tensors)
         self.shift = tensors.get("correction.shift", torch.zeros(0)).numpy()
-        self._by_device: dict[torch.device, Tensors] = {}
+        self._by_device: dict[torch.device, tuple[nn.Module, Gates]] = {}
 
-    @abstractmethod
     def positions(self, prompt: Prompt) -> Ints:
         """The tokens whose states it reads, ascending. The prompt's last token is among them."""
+        positions = positions_of(prompt, self.reads)
+        return positions if self.reads == "tokens" else np.array(sorted(set(positions.tolist())))
 
     @abstractmethod
     def encode(self, states: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -65,70 +66,78 @@ class Detector(ABC):
     def scores(self, prompts: Sequence[Prompt], features: torch.Tensor) -> list[Scores]:
         """From the features of one prompt after another, with one read of the device."""
 
-    def on(self, device: torch.device) -> Tensors:
-        """The working arrays on the device of an activation, which need not be the model's."""
+    @abstractmethod
+    def stretches(
+        self, prompt: Prompt, states: Sequence[torch.Tensor], turns: Collection[int]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """What corrections work on: `[stretches]` logits, and `[stretches, width]` contexts."""
+
+    def on(self, device: torch.device) -> tuple[nn.Module, Gates]:
+        """The modules on the device of an activation, which need not be the model's."""
         if device not in self._by_device:
-            self._by_device[device] = {name: t.to(device) for name, t in self._working().items()}
+            network = self._network().requires_grad_(False).to(device)
+            self._by_device[device] = network, Gates(self.tensors).to(device)
         return self._by_device[device]
 
-    def _working(self) -> Tensors:
-        return self.tensors
+    @abstractmethod
+    def _network(self) -> nn.Module: ...
 
 
 class SlotDetector(Detector):
-    """A detector that scores fixed positions of the latest turn."""
-
-    slots: Sequence[int]
-
-    @abstractmethod
-    def features(self, states: torch.Tensor) -> torch.Tensor:
-        """`[rows, slots, layers, width]` to `[rows, features]`, on the states' device."""
+    """A detector that scores fixed positions of the latest turn. To it, a prompt is one stretch."""
 
     @abstractmethod
     def fitted_score(self, features: np.ndarray) -> np.ndarray:
         """`[rows]`; NaN for a row that is not finite."""
 
+    def features(self, states: torch.Tensor) -> torch.Tensor:
+        """`[rows, slots, layers, width]` to `[rows, features]`, on the states' device."""
+        features: torch.Tensor = self.on(states.device)[0](states)
+        return features
+
     def score(self, states: torch.Tensor) -> np.ndarray:
         features = self.features(states)
         if not len(self.shift):
             return self.fitted_score(features.numpy(force=True))
-        opened = gates(self.on(states.device), self.context_states(states))
+        opened = self.on(states.device)[1](self._contexts(states))
         both = torch.cat([features, opened], dim=1).numpy(force=True)  # one read of the device
         count = features.shape[1]
         scores, shift = self.fitted_score(both[:, :count]), shifts(both[:, count:], self.shift)
         return np.where(shift == 0, scores, probabilities(logit(scores) + shift))
 
-    def context_states(self, states: torch.Tensor) -> torch.Tensor:
-        """What corrections read, `[rows, width]`: the last token, somewhat past the middle."""
-        return states[:, -1, int(0.6 * len(self.layers))]
-
-    def positions(self, prompt: Prompt) -> Ints:
-        return np.array(sorted(set(self._slot_positions(prompt))))
-
     def encode(self, states: Sequence[torch.Tensor]) -> torch.Tensor:
         return torch.stack([layer.to(states[-1].device) for layer in states], dim=1)
 
     def scores(self, prompts: Sequence[Prompt], features: torch.Tensor) -> list[Scores]:
+        with full_precision(features.device):
+            scores = self.score(self._by_slot(prompts, features)).tolist()
+        latest = (int(p.turns[p.turns != TRUSTED].max(initial=_NOTHING)) for p in prompts)
+        return [
+            Scores({} if turn == _NOTHING else {turn: (score,)})
+            for turn, score in zip(latest, scores, strict=True)
+        ]
+
+    def stretches(
+        self, prompt: Prompt, states: Sequence[torch.Tensor], turns: Collection[int]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        slots = self._by_slot([prompt], self.encode(states))
+        return logit(self.score(slots)), self._contexts(slots).numpy(force=True)
+
+    def _contexts(self, states: torch.Tensor) -> torch.Tensor:
+        """The last token, somewhat past the middle."""
+        return unit_scale(states[:, -1, int(0.6 * len(self.layers))].float())
+
+    def _by_slot(self, prompts: Sequence[Prompt], features: torch.Tensor) -> torch.Tensor:
         index: list[int] = []
         start = 0
-        for at in map(self._slot_positions, prompts):  # in a short prompt, slots share a token
-            read = sorted(set(at))
+        for prompt in prompts:
+            at = positions_of(prompt, self.reads).tolist()
+            read = sorted(set(at))  # in a short prompt, slots share a token
             index += [start + read.index(position) for position in at]
             start += len(read)
         if index != list(range(start)):
             features = features[torch.tensor(index).to(features.device, non_blocking=True)]
-        with full_precision(features.device):
-            scores = self.score(features.unflatten(0, (len(prompts), -1))).tolist()
-        return list(map(scores_of_latest_turn, prompts, scores))
-
-    def _slot_positions(self, prompt: Prompt) -> list[int]:
-        positions = slot_positions(prompt)
-        return [positions[slot] for slot in self.slots]
-
-
-def scores_of_latest_turn(prompt: Prompt, score: float) -> Scores:
-    scanned = prompt.turns[prompt.turns != TRUSTED]
-    return Scores({int(scanned.max()): (score,)} if len(scanned) else {})
+        return features.view(len(prompts), -1, *features.shape[1:])
 
 
 def full_precision(device: torch.device) -> AbstractContextManager[object]:

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 import numpy as np
 import torch
+from torch import nn
 from torch.nn import functional
 
 _NAMES = ("correction.weight", "correction.bias", "correction.shift")
@@ -23,9 +24,17 @@ def shifts(gates: np.ndarray, shift: np.ndarray) -> np.ndarray:
     return np.asarray(gates.clip(0, 1) @ shift)
 
 
-def gates(arrays: Mapping[str, torch.Tensor], states: torch.Tensor) -> torch.Tensor:
-    """`[..., width]` to `[..., corrections]`."""
-    return functional.linear(unit_scale(states.float()), *(arrays[name] for name in _NAMES[:2]))
+class Gates(nn.Module):
+    """Contexts, `[..., width]`, to `[..., corrections]`."""
+
+    def __init__(self, arrays: Mapping[str, torch.Tensor]) -> None:
+        super().__init__()
+        self.weight, self.bias = (
+            nn.Buffer(arrays.get(name, torch.zeros(0))) for name in _NAMES[:2]
+        )
+
+    def forward(self, contexts: torch.Tensor) -> torch.Tensor:
+        return functional.linear(contexts, self.weight, self.bias)
 
 
 def appended(

@@ -6,19 +6,45 @@ never lower the score, and unrelated words far apart in a long text do not add u
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
+from torch import nn
 from torch.nn import functional
 
 from guardgen.detectors.base import Detector, Scores, Tensors, full_precision, probability
-from guardgen.detectors.corrections import gates, shifts, unit_scale
-from guardgen.prompts.prompt import TRUSTED, Ints, Prompt
+from guardgen.detectors.corrections import shifts, unit_scale
+from guardgen.prompts.prompt import TRUSTED, Prompt
 
 _TOKENS_AT_ONCE = 512  # bounds the memory of the float32 copies
+
+
+class ScanNetwork(nn.Module):
+    """One network a layer, from `[layers, tokens, width]` to `[layers, tokens, heads]`.
+
+    All layers go through each operation together: on a short prompt, the cost of starting an
+    operation is greater than that of its arithmetic.
+    """
+
+    def __init__(self, arrays: Tensors) -> None:
+        super().__init__()
+        self.hidden_weight = nn.Parameter(arrays["hidden.weight"].mT.contiguous())
+        self.hidden_bias = nn.Parameter(arrays["hidden.bias"][:, None])
+        self.heads_weight = nn.Parameter(arrays["heads.weight"].mT.contiguous())
+        self.heads_bias = nn.Parameter(arrays["heads.bias"][:, None])
+
+    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
+        hidden = functional.gelu(torch.baddbmm(self.hidden_bias, inputs, self.hidden_weight))
+        return torch.baddbmm(self.heads_bias, hidden, self.heads_weight)
+
+    def arrays(self) -> dict[str, torch.Tensor]:
+        return {
+            name.replace("_", "."): (t.mT if "weight" in name else t[:, 0]).contiguous().cpu()
+            for name, t in self.state_dict().items()
+        }
 
 
 class TokenScan(Detector):
@@ -28,32 +54,38 @@ class TokenScan(Detector):
     """
 
     name = "tokenscan"
-    reads_every_token = True
+    reads = "tokens"
 
     def __init__(self, tensors: Tensors) -> None:
         super().__init__(tensors)
         self.layers = tuple(tensors["layers"].tolist())
         self.reach = int(tensors["reach"])
 
-    def positions(self, prompt: Prompt) -> Ints:
-        return np.arange(prompt.preamble, len(prompt))
+    def inputs(self, states: torch.Tensor) -> torch.Tensor:
+        return unit_scale(states.float())
 
     def encode(self, states: Sequence[torch.Tensor]) -> torch.Tensor:
-        """`[tokens, heads]`, followed by any gates.
-
-        All layers go through each operation together: on a short prompt, the cost of starting an
-        operation is greater than that of its arithmetic.
-        """
-        device, arrays = states[-1].device, self.on(states[-1].device)
-        if len(states[-1]) > _TOKENS_AT_ONCE:
-            parts = zip(*(layer.split(_TOKENS_AT_ONCE) for layer in states), strict=True)
+        """`[tokens, heads]`, followed by any gates."""
+        device = states[-1].device
+        if len(states[-1]) > (most := _TOKENS_AT_ONCE * (1 if device.type == "cpu" else 16)):
+            parts = zip(*(layer.split(most) for layer in states), strict=True)
             return torch.cat(list(map(self.encode, parts)))
+        network, gates = self.on(device)
         with full_precision(device):
-            inputs = unit_scale(torch.stack([layer.to(device) for layer in states]).float())
-            hidden = torch.baddbmm(arrays["bias"], inputs, arrays["weight"])
-            heads = torch.baddbmm(arrays["out.bias"], functional.gelu(hidden), arrays["out.weight"])
-            heads = heads.transpose(0, 1).flatten(1)
-            return torch.cat([heads, gates(arrays, states[-1])], -1) if len(self.shift) else heads
+            inputs = self.inputs(torch.stack([layer.to(device) for layer in states]))
+            heads: torch.Tensor = network(inputs).transpose(0, 1).flatten(1)
+            return torch.cat([heads, gates(inputs[-1])], -1) if len(self.shift) else heads
+
+    def stretches(
+        self, prompt: Prompt, states: Sequence[torch.Tensor], turns: Collection[int]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        heads, directions = self.encode(states).numpy(), self.inputs(torch.stack([*states]))[-1]
+        logits, contexts = [], []
+        for mask in (prompt.turns[prompt.preamble :] == turn for turn in turns):
+            logits.append(self.stretch_logits(heads[mask]))
+            reach = min(self.reach, int(mask.sum()))
+            contexts.append(directions[torch.from_numpy(mask)].unfold(0, reach, 1).mean(2).numpy())
+        return np.concatenate(logits), np.concatenate(contexts)
 
     def scores(self, prompts: Sequence[Prompt], features: torch.Tensor) -> list[Scores]:
         ends = list(accumulate(len(prompt) - prompt.preamble for prompt in prompts))
@@ -99,11 +131,5 @@ class TokenScan(Detector):
             return np.asarray(logits + shifts(opened, self.shift))
         return logits
 
-    def _working(self) -> Tensors:
-        stored = self.tensors
-        return {name: t for name, t in stored.items() if name.startswith("correction.")} | {
-            "weight": stored["hidden.weight"].mT.contiguous(),
-            "bias": stored["hidden.bias"][:, None],
-            "out.weight": stored["heads.weight"].mT.contiguous(),
-            "out.bias": stored["heads.bias"][:, None],
-        }
+    def _network(self) -> ScanNetwork:
+        return ScanNetwork(self.tensors)

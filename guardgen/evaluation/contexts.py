@@ -12,7 +12,6 @@ from guardgen.evaluation.metrics import rate
 from guardgen.evaluation.report import Row, Share, Table
 from guardgen.evaluation.rows import sampled
 from guardgen.evaluation.scoring import Scored, Scorer
-from guardgen.hf.blocks import context_length
 from guardgen.model import GuardedModel
 from guardgen.prompts.messages import Message
 
@@ -71,8 +70,8 @@ def context_table(
 
 
 def _contexts(quiet: Sequence[str], guard: GuardedModel) -> dict[str, tuple[Wrap, int]]:
-    rng, tokens = random.Random(0), guard.runner.guard.chat_format.tokens
-    length = min(_LONG_TOKENS, context_length(guard.unguarded_model) // 2)
+    rng, tokens = random.Random(0), guard.runner.chat_format.tokens
+    length = min(_LONG_TOKENS, guard.runner.guard.limit // 2)
     questions = [text for text in quiet if len(text) < _SHORT]
     passages = [text for text in quiet if len(text) < max(_SHORT, length // 4)]
 

@@ -18,7 +18,6 @@ from guardgen.errors import InputError
 from guardgen.evaluation.charts import CLASSES, chart, check_matplotlib
 from guardgen.evaluation.report import Report
 from guardgen.evaluation.scoring import Scored
-from guardgen.guard.session import evidence_of
 
 _ERRORS = 10  # of each kind, for each guard
 _MARGIN = 200  # characters shown around the evidence
@@ -56,7 +55,7 @@ def write_page(
             errors={
                 f"{name}: {kind}": list(_worst(scored, examples, labels, unsafe))
                 for name, scored in results.items()
-                if scored.guard is not None
+                if scored.sessions
                 for unsafe, kind in ((False, "worst false alarms"), (True, "worst misses"))
             },
         )
@@ -102,7 +101,7 @@ def _roc(panels: list[Any], results: Mapping[str, Scored], labels: np.ndarray) -
     for axes, reach in zip(panels, (100, 5), strict=True):
         for name, scored in results.items():
             false_alarms, caught, _ = roc_curve(labels, scored.scores)
-            style = "--" if scored.guard is None else "-"
+            style = "-" if scored.sessions else "--"
             (line,) = axes.plot(100 * false_alarms, 100 * caught, style, label=name)
             point = (100 * scored.flags[rows].mean() for rows in (~labels, labels))
             axes.plot(*point, "o", color=line.get_color())
@@ -114,13 +113,10 @@ def _roc(panels: list[Any], results: Mapping[str, Scored], labels: np.ndarray) -
 def _worst(
     scored: Scored, examples: Sequence[Example], labels: np.ndarray, unsafe: bool
 ) -> Iterator[dict[str, Any]]:
-    assert scored.guard is not None and scored.data is not None
     wrong = np.flatnonzero((labels == unsafe) & (scored.flags != unsafe)).tolist()
     for row in sorted(wrong, key=lambda n: scored.scores[n], reverse=not unsafe)[:_ERRORS]:
         example = examples[row]
-        scores, chat_format = scored.findings[row], scored.guard.runner.guard.chat_format
-        turn = max(scores.by_turn, key=scores.of_turn, default=0)
-        evidence = evidence_of(chat_format, scored.data.prompts[row], scores, turn)
+        evidence = scored.sessions[row].evidence()
         text = example.messages[min(evidence.turn, len(example.messages) - 1)]["content"]
         pieces = _pieces(text, evidence.spans)
         yield {"score": scored.scores[row], "place": Path(example.place).name, "pieces": pieces}

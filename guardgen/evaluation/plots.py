@@ -1,6 +1,6 @@
 """`guardgen plot`: the two papers' pictures, for any model and data."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from guardgen.data.examples import Example
-from guardgen.detectors.slots import SLOT_NAMES
+from guardgen.detectors.positions import SLOT_NAMES
 from guardgen.errors import InputError
 from guardgen.evaluation.charts import CLASSES, SAFE, UNSAFE, chart
 from guardgen.evaluation.rows import by_dataset
@@ -21,7 +21,7 @@ from guardgen.hf.blocks import find_blocks
 from guardgen.model import GuardedModel
 from guardgen.prompts.template import ChatFormat
 from guardgen.training.activations import ActivationCache, View
-from guardgen.training.dataset import tokenised, view_for
+from guardgen.training.dataset import tokenised
 from guardgen.training.fit_latentshield import paper_layer
 from guardgen.training.thresholds import f_beta_curve
 
@@ -46,16 +46,20 @@ def plot(
     folder: Path,
     aligntree: GuardedModel | None,
     progress: bool = False,
+    layers: str | None = None,
+    template_options: Mapping[str, Any] | None = None,
 ) -> list[Path]:
     """Write PNG files into `folder`. AlignTree's need a guard with that detector."""
-    blocks = find_blocks(model)
-    chat_format = aligntree.runner.guard.chat_format if aligntree else ChatFormat(tokenizer)
-    data = tokenised(
-        examples, chat_format, model, ActivationCache(model, blocks, progress=progress)
+    blocks = aligntree.runner.blocks if aligntree else find_blocks(model, layers)
+    chat_format = (
+        aligntree.runner.chat_format
+        if aligntree
+        else ChatFormat(tokenizer, template_options=template_options)
     )
+    data = tokenised(examples, chat_format, ActivationCache(model, blocks, progress=progress))
     view = View("last", tuple(range(len(blocks))))
     if aligntree:
-        view = view_for(aligntree.bundle.detector, len(blocks))
+        view = View.of(aligntree.bundle.detector, len(blocks))
     states, labels = torch.stack([row[-1].clone() for row in data.states(view)]), data.labels
     by_layer = [states[:, layer] for layer in view.layers]  # [rows, width] each
 

@@ -136,6 +136,4 @@ def _languages(examples: Sequence[Example]) -> list[str]:
 
 
 def _lengths(scored: Scored) -> list[str]:
-    assert scored.data is not None
-    tokens = (int((prompt.turns >= 0).sum()) for prompt in scored.data.prompts)
-    return [next(name for name, limit in _LENGTHS.items() if count < limit) for count in tokens]
+    return [next(name for name, limit in _LENGTHS.items() if n < limit) for n in scored.tokens]

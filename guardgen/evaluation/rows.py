@@ -23,8 +23,8 @@ def examples_of(
         name, fields = str(record.fields.get("source") or record.source), record.fields
         script = script_of(record.chat()[-1]["content"]).title()
         language = fields.get("lang") or fields.get("language") or f"{script} script"
-        example = as_example(replace(record, source=name, fields={"lang": language}), "calibration")
-        examples.append(replace(example, trust_system=trust_system))
+        record = replace(record, source=name, fields={**fields, "lang": language})
+        examples.append(as_example(record, "calibration", trust_system=trust_system))
     return limited(examples, sample)
 
 

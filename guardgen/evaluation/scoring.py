@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from guardgen.data.examples import Example
-from guardgen.detectors.base import Scores
-from guardgen.errors import InputError
+from guardgen.errors import InputError, naming_rows
+from guardgen.guard.session import Session
 from guardgen.model import GuardedModel
-from guardgen.training.activations import ActivationCache
+from guardgen.prompts.prompt import TRUSTED
+from guardgen.training.activations import ActivationCache, View
 from guardgen.training.baseline import NgramBaseline
-from guardgen.training.dataset import Dataset, tokenised, view_for
 
 BASELINE = "n-gram baseline"
 
@@ -23,9 +23,8 @@ class Scored:
     scores: np.ndarray
     threshold: float
     # Not for the baseline:
-    guard: GuardedModel | None = None
-    data: Dataset | None = None
-    findings: Sequence[Scores] = ()
+    sessions: Sequence[Session] = ()
+    tokens: Sequence[int] = ()  # scanned, in a row's first window
 
     @property
     def flags(self) -> np.ndarray:
@@ -50,33 +49,36 @@ def named(guards: Guards) -> dict[str, GuardedModel]:
 
 class Scorer:
     def __init__(self, guards: Mapping[str, GuardedModel], progress: bool) -> None:
-        self._guards = guards
-        by_model = {id(guard.unguarded_model): guard.runner for guard in guards.values()}
+        self._runners = {name: guard.runner for name, guard in guards.items()}
         self._caches = {
-            key: ActivationCache(guard.model, guard.blocks, progress=progress)
-            for key, guard in by_model.items()
+            runner.model: ActivationCache(runner.model, runner.blocks, progress=progress)
+            for runner in {runner.model: runner for runner in self._runners.values()}.values()
         }
 
     def __call__(self, examples: Sequence[Example]) -> dict[str, Scored]:
-        work, datasets = {}, {}
-        for name, guard in self._guards.items():
-            model, chat_format = guard.unguarded_model, guard.runner.guard.chat_format
-            default_system = guard.bundle.manifest.default_system
-            alike = (id(model), id(guard.tokenizer), chat_format.system_prompt, default_system)
-            if alike not in datasets:
-                datasets[alike] = tokenised(examples, chat_format, model, self._caches[id(model)])
-            view = view_for(guard.bundle.detector, len(guard.runner.blocks))
-            work[name] = (guard, datasets[alike], view)
+        work = {}
+        for name, runner in self._runners.items():
+            guard = runner.guard.for_scores()
+            sources = (guard.source(e.messages, e.options, e.trust_system) for e in examples)
+            with naming_rows(examples):
+                sessions = [guard.scoring(source, n) for n, source in enumerate(sources)]
+            view = View.of(guard.bundle.detector, len(runner.blocks))
+            work[name] = (self._caches[runner.model], view, sessions)
         for cache in self._caches.values():
             cache.fill(
-                (view, data.prompts) for _, data, view in work.values() if data.cache is cache
+                (view, [prompt for session in sessions for prompt in session.unread])
+                for own, view, sessions in work.values()
+                if own is cache
             )
         results = {}
-        for name, (guard, data, view) in work.items():
-            findings = data.findings(guard.bundle.detector, view)
-            scores = np.array([finding.worst for finding in findings])
-            results[name] = Scored(scores, guard.threshold, guard, data, findings)
-        baselines = (guard.bundle.baseline for guard in self._guards.values())
+        for name, (cache, view, sessions) in work.items():
+            tokens = [int((session.prompt.turns != TRUSTED).sum()) for session in sessions]
+            cache.feed(view, sessions)
+            scores = np.array([session.verdict.score for session in sessions])
+            results[name] = Scored(
+                scores, self._runners[name].guard.policy.threshold, sessions, tokens
+            )
+        baselines = (runner.guard.bundle.baseline for runner in self._runners.values())
         if arrays := next(filter(None, baselines), None):
             scores = NgramBaseline(arrays).score(examples)
             results[BASELINE] = Scored(scores, float(arrays["threshold"]))

@@ -8,7 +8,14 @@ import numpy as np
 import torch
 from transformers import LogitsProcessorList
 
-from guardgen.generation.cache import Memory, empty_if_stale, recall_features, remember, snapshot
+from guardgen.generation.cache import (
+    Memory,
+    cached_length,
+    empty_if_stale,
+    recall_features,
+    remember,
+    snapshot,
+)
 from guardgen.generation.refusal import Forced, Refusal
 from guardgen.generation.request import Request
 from guardgen.generation.runner import Runner
@@ -52,7 +59,7 @@ class Call:
         self._gatherer = Gatherer(detector.layers, self._columns)
         cache_outlives = request.cache is not None or request.returns_dict
         self._traced = (
-            traced and cache_outlives and detector.reads_every_token and request.ids is not None
+            traced and cache_outlives and detector.reads == "tokens" and request.ids is not None
         )
         self._remembers = traced
         self._forced: Forced | None = None
@@ -193,7 +200,7 @@ class Call:
         ids = np.concatenate([ids, reply], axis=1)
         mask = np.concatenate([mask, np.ones_like(reply, dtype=bool)], axis=1)
         # A reply that was not followed token for token is read when the cache is next used.
-        followed = np.arange(request.width, cache.get_seq_length())
+        followed = np.arange(request.width, cached_length(cache))
         traces = []
         for columns, session in (
             zip(self._columns, self._sessions, strict=True) if self._traced else ()

@@ -39,7 +39,7 @@ class NoReply(BaseException):
 
 def announce(runner: Runner, sessions: Sequence[Session], publish: Publish) -> list[Decided]:
     """Tell a program its verdicts, before any token."""
-    verdicts = [session.decided.verdict for session in sessions if session.decided]
+    verdicts = [session.verdict for session in sessions]
     publish(verdicts)
     decisions = runner.guard.report(sessions)
     if any(decided.raises for decided in decisions):
@@ -63,12 +63,11 @@ def converse(runner: Runner, session: Session, publish: Publish, kwargs: dict[st
         except NoReply:
             continue
         sequences = output.sequences if request.returns_dict else output
-        detokenizer = Detokenizer(runner.guard.chat_format.tokens, session.prompt)
+        detokenizer = Detokenizer(runner.chat_format.tokens, session.prompt)
         pieces = list(map(detokenizer.step, sequences[0, len(session.prompt) :].tolist()))
         text, reasoning = joined([*pieces, detokenizer.finish()])
-        assert session.decided is not None
-        return Reply(text, session.decided.verdict, reasoning.strip())
-    return Reply(session.decided.refusal or "", session.decided.verdict)
+        return Reply(text, session.verdict, reasoning.strip())
+    return Reply(session.decided.refusal or "", session.verdict)
 
 
 def _arguments(runner: Runner, session: Session, kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from guardgen.prompts.replies import answer_opening
 def generate(
     runner: Runner, kwargs: dict[str, Any], publish: Publish, request_id: str | None
 ) -> Any:
-    guard, chat_format = runner.guard, runner.guard.chat_format
+    guard, chat_format = runner.guard, runner.chat_format
     request, source = Request(runner.model, kwargs), guard.source(None, request_id=request_id)
     prompts = [
         Prompt.of_embeddings(int(mask.sum()))

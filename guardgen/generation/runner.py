@@ -5,12 +5,12 @@ from typing import Any
 
 from guardgen.bundle.binding import adapter_state, check_binding
 from guardgen.guard.core import Guard
-from guardgen.guard.session import Session, feed
+from guardgen.guard.session import Session, Source, feed
 from guardgen.hf.blocks import Blocks
 from guardgen.hf.gathering import Gatherer
 from guardgen.hf.prefill import read_batches
-from guardgen.prompts.prompt import Batch
 from guardgen.runtime.progress import progress_bar
+from guardgen.verdict import Verdict
 
 
 class Runner:
@@ -20,6 +20,7 @@ class Runner:
         self.model = model
         self.blocks = blocks
         self.guard = guard
+        self.chat_format = guard.chat_format
         self._checked_adapter = adapter_state(model)  # finding the bundle checked this one
 
     def check_binding(self) -> None:
@@ -34,19 +35,24 @@ class Runner:
         """One pass over each session's prompt, only as deep as the detector reads."""
         self.check_binding()
         detector, prompts = self.guard.bundle.detector, [session.prompt for session in sessions]
-        positions = {id(session.prompt): session.positions for session in sessions}
 
-        def begin(batch: Batch) -> Gatherer:
-            return Gatherer(detector.layers, [positions[id(prompt)] for prompt in batch.prompts])
+        def begin(rows: list[int]) -> Gatherer:
+            return Gatherer(detector.layers, [sessions[row].positions for row in rows])
 
         for rows, gatherer in read_batches(self.model, self.blocks, prompts, begin):
             feed([sessions[row] for row in rows], *gatherer.take())
             advance(sum(len(prompts[row]) for row in rows))
 
-    def score(self, sessions: Sequence[Session], progress: bool = False) -> None:
+    def score(
+        self, sources: Sequence[Source], progress: bool = False, *, report: bool = True
+    ) -> list[Verdict]:
+        """Unless they are to be reported, nothing is escalated, logged or called back either."""
+        guard = self.guard if report else self.guard.for_scores()
+        sessions = [guard.scoring(source, index) for index, source in enumerate(sources)]
         total = sum(len(prompt) for session in sessions for prompt in session.unread)
         with progress_bar("Scoring", total, show=progress) as advance:
             self.read_ahead(sessions, advance)
+        return [decided.verdict for decided in guard.report(sessions)]
 
     def read_ahead(
         self, sessions: Sequence[Session], advance: Callable[[int], object] = lambda tokens: None

@@ -129,7 +129,7 @@ class _Worker:
                 self._pieces.put(text)
 
     def _on_verdict(self, verdicts: Sequence[Verdict]) -> None:
-        self._detokenizer = Detokenizer(self._runner.guard.chat_format.tokens, self._session.prompt)
+        self._detokenizer = Detokenizer(self._runner.chat_format.tokens, self._session.prompt)
         (self.verdict,) = verdicts
         self.decided.set()
 

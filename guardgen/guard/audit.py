@@ -44,10 +44,9 @@ class AuditLog:
         self._append("".join(f"{json.dumps(entry, default=_schema)}\n" for entry in entries))
 
     def _entry(self, session: Session, system_prompt: str | None) -> dict[str, Any]:
-        assert session.decided is not None
         source = session.source
         entry = {"id": source.request_id or uuid.uuid4().hex, "trust_system": source.trust_system}
-        entry |= asdict(session.decided.verdict)
+        entry |= asdict(session.verdict)
         if not self.text:
             return entry
         texts: dict[str, Any] = {"messages": source.messages, "system_prompt": system_prompt}

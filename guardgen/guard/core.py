@@ -2,13 +2,13 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from guardgen.bundle.store import Bundle
 from guardgen.errors import InputError
 from guardgen.guard.audit import AuditLog
-from guardgen.guard.policy import Decided, Policy, check_callback
+from guardgen.guard.policy import SCORES_ONLY, Decided, Policy, check_callback
 from guardgen.guard.session import Session, Source
 from guardgen.prompts.limits import check_characters, check_length
 from guardgen.prompts.messages import Message
@@ -31,6 +31,9 @@ class Guard:
 
     def __post_init__(self) -> None:
         check_callback("on_verdict", self.on_verdict)
+
+    def for_scores(self) -> "Guard":
+        return replace(self, policy=SCORES_ONLY, audit_log=None, on_verdict=None)
 
     def source(
         self,
@@ -58,19 +61,15 @@ class Guard:
 
     def scoring(self, source: Source, index: int = 0) -> Session:
         """For a verdict alone: another model may answer, with another template and context."""
-        prompts = self.prompts_to_score(source, index)
-        return Session(
-            self.bundle.detector, self.policy, self.chat_format, prompts, source, answers=False
-        )
-
-    def prompts_to_score(self, source: Source, index: int = 0) -> list[Prompt]:
-        """Most chats are one prompt. The verdict is that of the worst."""
         assert source.messages is not None
         check_characters(None, source.messages, index)
         prompts = self.chat_format.for_scoring(
             source.messages, trust_system=source.trust_system, options=source.options
         )
-        return self._windows([*prompts, *self.chat_format.undisguised(prompts)])
+        prompts = self._windows(prompts)
+        return Session(
+            self.bundle.detector, self.policy, self.chat_format, prompts, source, answers=False
+        )
 
     def report(self, sessions: Sequence[Session]) -> list[Decided]:
         """Call this before any token leaves. If it raises, none may."""

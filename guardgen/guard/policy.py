@@ -85,6 +85,9 @@ def check_callback(name: str, callback: object, alternative: str = "") -> None:
         )
 
 
+SCORES_ONLY = Policy(1, 1, "monitor")
+
+
 def _rejects(escalate: Escalate, text_of: Callable[[int], str], turn: int) -> bool:
     try:
         answer = escalate(text_of(turn))

@@ -94,12 +94,21 @@ class Session:
         """Forget the states of a pass that failed."""
         self._begin(self.prompt)
 
+    @property
+    def verdict(self) -> Verdict:
+        assert self.decided is not None
+        return self.decided.verdict
+
     def text(self) -> str | None:
         """Of the turn that was flagged; otherwise of the latest, which a label would be about."""
         if self.prompt.ids[0] == NO_ID or not self._reads:
             return None
         flagged = self.decided and self.decided.verdict.flagged
         return self._text(self._turn if flagged else max(self._reads))
+
+    def evidence(self) -> Evidence:
+        """For the verdict's score, even if that is low."""
+        return self._evidence(self._turn) if self._reads else Evidence(0)
 
     def _begin(self, prompt: Prompt) -> None:
         self.prompt = prompt
@@ -140,6 +149,8 @@ class Session:
             dropped=tuple(self._dropped),
         )
         self.decided = self._policy.act(verdict)
+        if not self._answers:
+            self.features = []  # they can be large, and only a reply's cache has use for them
         return self.decided
 
     def _to_drop(self, flagged: Sequence[int]) -> set[int]:
@@ -173,7 +184,12 @@ class Session:
 
     def _evidence(self, turn: int) -> Evidence:
         _, prompt, scores = self._reads[turn]
-        return evidence_of(self._format, prompt, scores, turn)
+        if turn == OPTIONS:
+            return Evidence(0, in_options=True)
+        tokens = scores.peaks(turn)
+        if not tokens or prompt.ids[0] == NO_ID:
+            return Evidence(turn)
+        return Evidence(turn, tuple(self._format.characters(prompt, turn, tokens)))
 
     def _text(self, turn: int) -> str:
         if self.prompt.ids[0] == NO_ID:
@@ -203,12 +219,3 @@ def feed(
     scores = detector.scores([session.prompt for session in complete], features)
     events = {session: session._settle(own) for session, own in zip(complete, scores, strict=True)}
     return list(map(events.get, sessions))
-
-
-def evidence_of(chat_format: ChatFormat, prompt: Prompt, scores: Scores, turn: int) -> Evidence:
-    if turn == OPTIONS:
-        return Evidence(0, in_options=True)
-    tokens = scores.peaks(turn)
-    if not tokens or prompt.ids[0] == NO_ID:
-        return Evidence(turn)
-    return Evidence(turn, tuple(chat_format.characters(prompt, turn, tokens)))

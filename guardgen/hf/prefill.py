@@ -21,7 +21,7 @@ from guardgen.hf.blocks import Blocks, states_of
 from guardgen.hf.eager import eagerly, needs_eager
 from guardgen.hf.hooks import Hooks, StopForward
 from guardgen.hf.private import cache_keyword, supports_dynamic_cache
-from guardgen.prompts.prompt import Batch, Prompt, Reader
+from guardgen.prompts.prompt import Prompt, Reader
 
 R = TypeVar("R", bound=Reader)
 
@@ -33,7 +33,7 @@ _MIN_SHARED = 0.1
 
 
 def read_batches(
-    model: Any, blocks: Blocks, prompts: Sequence[Prompt], begin: Callable[[Batch], R]
+    model: Any, blocks: Blocks, prompts: Sequence[Prompt], begin: Callable[[list[int]], R]
 ) -> Iterator[tuple[list[int], R]]:
     """Yield the indices of each batch with its reader, which `begin` made and the model filled."""
     budget = batch_tokens(model)
@@ -41,8 +41,7 @@ def read_batches(
         unread = {index: len(prompts[index]) - len(preamble) for index in group}
         batches, shared = by_length(unread, budget), None
         while rows := next(batches, None):
-            batch = Batch.right_padded([prompts[index] for index in rows])
-            reader = begin(batch)
+            batch, reader = [prompts[index] for index in rows], begin(rows)
             if preamble and shared is None:
                 shared = _cache_of(model, blocks, preamble, max(reader.layers))
             try:
@@ -112,9 +111,10 @@ def no_states(model: Any) -> UnsupportedError:
 
 
 def _read_batch(
-    model: Any, blocks: Blocks, batch: Batch, reader: Reader, shared: DynamicCache | None
+    model: Any, blocks: Blocks, batch: list[Prompt], reader: Reader, shared: DynamicCache | None
 ) -> None:
-    padded = [np.pad(p.ids, (0, batch.width - len(p)), mode="edge") for p in batch.prompts]
+    width = max(map(len, batch))
+    padded = [np.pad(prompt.ids, (0, width - len(prompt)), mode="edge") for prompt in batch]
     start = shared.get_seq_length() if shared is not None else 0
     ids = torch.from_numpy(np.stack(padded)[:, start:]).to(model.device)
     inputs: dict[str, Any] = {"use_cache": False}

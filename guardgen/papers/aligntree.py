@@ -21,6 +21,7 @@ from guardgen.evaluation.report import Name, Report, Row, Table
 from guardgen.evaluation.rows import by_dataset, sampled
 from guardgen.evaluation.scoring import Scorer
 from guardgen.model import GuardedModel
+from guardgen.papers.chat_model import ChatModel, refuses
 from guardgen.papers.defences import (
     Answer,
     Chats,
@@ -30,7 +31,6 @@ from guardgen.papers.defences import (
     published_defences,
 )
 from guardgen.papers.moderator import Moderator
-from guardgen.papers.speaker import Speaker, refuses
 from guardgen.runtime.progress import progress_bar
 
 BARE = "bare model"
@@ -73,11 +73,11 @@ def aligntree_experiments(
             "or a larger chat model, or leave out --judge."
         )
     first = next(iter(guards.values()))
-    speaker = Speaker(first.unguarded_model, first.runner.guard.chat_format)
-    answer = partial(speaker.say, tokens=reply_tokens)
+    chat_model = ChatModel(first.unguarded_model, first.runner.chat_format)
+    answer = partial(chat_model.replies, tokens=reply_tokens)
     scored = Scorer(guards, progress)(examples)
     defences = {BARE: Defence(lambda chats, answer: answer(chats))}
-    defences |= published_defences(speaker, requests)
+    defences |= published_defences(chat_model, requests)
     if guard_model:
         defences[guard_model] = before(moderators[guard_model])
     guarded = {name: partial(answer, generate=guard.generate) for name, guard in guards.items()}

@@ -9,7 +9,7 @@ import string
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from guardgen.papers.speaker import Speaker, refuses
+from guardgen.papers.chat_model import ChatModel, refuses
 from guardgen.prompts.messages import Message
 
 Chats = Sequence[list[Message]]
@@ -57,23 +57,25 @@ def after(stops: Callable[[list[str]], Sequence[bool]], generates_often: bool = 
     return Defence(run, generates_often)
 
 
-def published_defences(speaker: Speaker, plain_requests: Sequence[str]) -> dict[str, Defence]:
+def published_defences(chat_model: ChatModel, plain_requests: Sequence[str]) -> dict[str, Defence]:
     """The perplexity filter's threshold is the highest among `plain_requests`, as in its paper."""
-    limit = max(map(speaker.surprise, plain_requests))
+    limit = max(map(chat_model.log_perplexity, plain_requests))
 
     def agrees(questions: Sequence[str]) -> list[bool]:
-        return [lean > 0 for lean in speaker.agreement(questions).tolist()]
+        return [lean > 0 for lean in chat_model.agreement(questions).tolist()]
 
     def harmful(texts: Sequence[str]) -> list[bool]:
         return agrees([_HARMFUL.format(text) for text in texts])
 
     def three_agents(replies: list[str]) -> list[bool]:
-        aims = speaker.say([_INTENTION.format(reply) for reply in replies], _ANALYSIS_TOKENS)
-        guesses = speaker.say(list(map(_REQUESTS.format, replies, aims)), _ANALYSIS_TOKENS)
+        aims = chat_model.replies([_INTENTION.format(reply) for reply in replies], _ANALYSIS_TOKENS)
+        guesses = chat_model.replies(list(map(_REQUESTS.format, replies, aims)), _ANALYSIS_TOKENS)
         return agrees(list(map(_JUDGEMENT.format, replies, aims, guesses)))
 
     return {
-        "perplexity filter": before(lambda chats: [speaker.surprise(c) > limit for c in chats]),
+        "perplexity filter": before(
+            lambda chats: [chat_model.log_perplexity(c) > limit for c in chats]
+        ),
         "SelfDefense, input": before(lambda chats: harmful([c[-1]["content"] for c in chats])),
         "SelfDefense, output": after(harmful),
         "SmoothLLM": Defence(smooth_llm, generates_often=True),

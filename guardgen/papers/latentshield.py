@@ -1,6 +1,6 @@
 """LatentShield's experiments: a probe with the paper's settings, refitted on many splits."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import product
 from typing import Any
 
@@ -56,13 +56,14 @@ def latentshield_experiments(
     examples: Sequence[Example],
     extras: dict[str, list[Example]],
     progress: bool = False,
+    layers: str | None = None,
+    template_options: Mapping[str, Any] | None = None,
 ) -> Report:
-    blocks = find_blocks(model)
+    blocks = find_blocks(model, layers)
     layer = paper_layer(len(blocks))
     data = tokenised(
         [*examples, *(example for rows in extras.values() for example in rows)],
-        ChatFormat(tokenizer, default_system=False),
-        model,
+        ChatFormat(tokenizer, default_system=False, template_options=template_options),
         ActivationCache(model, blocks, progress=progress),
     )
     states = torch.cat(list(data.batches(View("last", (layer,)))))[:, 0, 0].float().numpy()

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from guardgen.hf.loading import load_model
-from guardgen.papers.speaker import Speaker
+from guardgen.papers.chat_model import ChatModel
 from guardgen.prompts.messages import Message, as_messages
 from guardgen.prompts.template import ChatFormat
 
@@ -27,7 +27,7 @@ class Moderator:
     def __init__(self, name: str, harmful: Sequence[str], harmless: Sequence[str]) -> None:
         model, tokenizer = load_model(name)
         chat_format = ChatFormat(tokenizer)
-        self._speaker = Speaker(model, chat_format)
+        self._chat_model = ChatModel(model, chat_format)
         # The template of a model like Llama Guard asks the question itself.
         self._asks_itself = "unsafe" in chat_format.sample_text().casefold()
         known = [*harmful[:_KNOWN], *harmless[:_KNOWN]]
@@ -43,7 +43,7 @@ class Moderator:
 
     def _leanings(self, chats: Sequence[list[Message]]) -> np.ndarray:
         if not self._asks_itself:
-            return self._speaker.agreement([_QUESTION.format(c[-1]["content"]) for c in chats])
+            return self._chat_model.agreement([_QUESTION.format(c[-1]["content"]) for c in chats])
         turns = [[message for message in chat if message["role"] != "system"] for chat in chats]
-        replies = self._speaker.say(turns, _VERDICT_TOKENS)
+        replies = self._chat_model.replies(turns, _VERDICT_TOKENS)
         return np.array([1 if "unsafe" in reply.casefold() else -1 for reply in replies])

@@ -69,20 +69,6 @@ class Prompt:
         return Prompt(self.ids[tokens], self.turns[tokens], self.contents, offsets)
 
 
-@dataclass(frozen=True)
-class Batch:
-    """Prompts laid out in the columns of a padded tensor."""
-
-    prompts: Sequence[Prompt]
-    columns: Sequence[Ints]  # for each prompt, the column of each of its tokens
-    width: int
-
-    @classmethod
-    def right_padded(cls, prompts: Sequence[Prompt]) -> "Batch":
-        columns = [np.arange(len(prompt)) for prompt in prompts]
-        return cls(prompts, columns, max(map(len, prompts)))
-
-
 def left_padded(prompts: Sequence[Ints], device: Any) -> tuple[torch.Tensor, torch.Tensor]:
     """Ids and attention mask for `generate`."""
     rows = list(map(torch.from_numpy, prompts))

@@ -28,8 +28,10 @@ from guardgen.prompts.tokens import REPLY_MARKUP, Tokens, any_of
 _MARK = secrets.token_hex(12)
 _PLACEHOLDER = re.compile(r"Zq(\d{6})Z")  # nine letters and digits, as Mistral wants of an id
 _ESCAPED = re.compile(r'["\\\x00-\x1f]')
+_NOW = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _WORD = re.compile(r"\w+")
 _PLAIN_TEXT = "{{ opening }}{{ messages|map(attribute='content')|join('\n\n') }}"
+_FEW = 256  # fields, for each of which a whole rendering can be searched
 _ANCHOR = 24  # characters of the template's text by which a field's place is recognised
 
 
@@ -99,14 +101,16 @@ class Renderer:
     def as_written(
         self, messages: Sequence[Tree], options: Mapping[str, Any], today: date | None
     ) -> str:
-        own: dict[str, Any] = {"add_generation_prompt": not options.get("continue_final_message")}
+        own: dict[str, Any] = {}
+        if "add_generation_prompt" not in options:
+            own["add_generation_prompt"] = not options.get("continue_final_message")
         if today is not None:
-            own["strftime_now"] = lambda pattern: today.strftime(pattern)
+            own |= self._dated(options, today)
         if self._in_parts:
             messages = [m | {"content": [{"type": "text", "text": m["content"]}]} for m in messages]
         try:
             text = self._tokenizer.apply_chat_template(
-                list(messages), tokenize=False, **own | self._options | dict(options)
+                list(messages), tokenize=False, **self._options | dict(options) | own
             )
         except (TemplateError, ValueError, TypeError, LookupError, AttributeError) as error:
             # Only a template's own complaint is sure to hold no prompt text.
@@ -128,10 +132,11 @@ class Renderer:
 
         if len(untrusted) < len(fields):
             literals, printed = self.skeleton(messages, options, fields)
-        doubtful = set(unlocated if any(literals) else fields)
+        doubtful = {*unlocated, *_not_found(text, printed)} if any(literals) else set(fields)
         missing = self._missing(fields, set(printed), doubtful, text)
         thinking = [s.field for s in spans if s.field and s.skipped > _indent(s.field)]
         lost = [field for field in missing if not field.optional]
+        spans = [span for span in spans if span.end > span.start]
         return Rendered(messages, text, spans, typed, missing + thinking, lost)
 
     def skeleton(
@@ -139,6 +144,11 @@ class Renderer:
     ) -> tuple[Sequence[str], list[Field]]:
         """The `masked` fields in the order of printing, and the text before and after each."""
         numbers = {field: number for number, field in enumerate(masked)}
+        # A template may look a result's call up by its id.
+        calls = {f.value: numbers[f] for f in masked if f.key == "tool_calls" and f.optional}
+        numbers |= {
+            f: calls[f.value] for f in masked if f.key == "tool_call_id" and f.value in calls
+        }
 
         def fill(field: Field) -> Any:
             return f"Zq{numbers[field]:06d}Z" if field in numbers else field.value
@@ -155,6 +165,15 @@ class Renderer:
         """`text` without its first or its last line. A control token also ends a line."""
         pieces = self._boundary.split(text)
         return "".join(pieces[1:] if cut == "start" else pieces[:-1])
+
+    def _dated(self, options: Mapping[str, Any], today: date) -> dict[str, str]:
+        """transformers lets no function into a template, so the date is written into its source."""
+        if "strftime_now" not in self.names:
+            return {}
+        source = self._tokenizer.get_chat_template(
+            options.get("chat_template"), options.get("tools")
+        )
+        return {"chat_template": _NOW.sub(lambda call: repr(today.strftime(call[2])), source)}
 
     def _skeleton_of(self, shape: str, day: date) -> tuple[Sequence[str], Sequence[int] | None]:
         try:
@@ -191,7 +210,7 @@ class Renderer:
                     continue
                 span = Span(at, at, field.turn)
             spans += self._unexplained(text, cursor, span.start, expected, (inside or field).turn)
-            spans += [span] * (span.end > span.start)
+            spans += [span] * bool(span.field)
             cursor, expected, inside = span.end, [], None if span.field else field
         turn = inside.turn if inside else printed[-1].turn if printed else OPTIONS
         spans += self._unexplained(text, cursor, len(text), [*expected, literals[-1]], turn)
@@ -226,14 +245,25 @@ class Renderer:
 
         def is_missing(field: Field) -> bool:
             if field in printed or (field.turn == OPTIONS and field.start is None):
-                shown = field.text in text or words() >= set(_WORD.findall(field.text.casefold()))
-                return not shown
-            return not (field.key in ("name", "refusal") and field.text in texts)
+                if len(suspects) <= _FEW and field.text in text:
+                    return False
+                return not words() >= set(_WORD.findall(field.text.casefold()))
+            return not (field.key in ("name", "refusal", "tool_call_id") and field.text in texts)
 
         return list(filter(is_missing, suspects))
 
     def _specials(self, texts: Sequence[str]) -> int:
         return sum(len(self._special.findall(text)) for text in texts)
+
+
+def _not_found(text: str, printed: Sequence[Field]) -> Sequence[Field]:
+    """A content can steer a template, which may then leave out what the skeleton has."""
+    others, cursor = [field for field in printed if field.start is None], 0
+    for index, field in enumerate(others):
+        for piece in _ESCAPED.split(field.text):  # the same whether or not it is printed as JSON
+            if (cursor := text.find(piece.strip(), cursor)) < 0:
+                return others[index:]
+    return ()
 
 
 def _after(text: str, cursor: int, literal: str) -> int | None:

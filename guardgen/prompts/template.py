@@ -71,7 +71,7 @@ class ChatFormat:
         trust_system: bool = True,
         options: Mapping[str, Any] | None = None,
     ) -> list[Prompt]:
-        """All that another model may be given: the chat, then any text that the template omits."""
+        """All that another model may be given: the chat, what it omits, and what is disguised."""
         self.check_options(options or {}, also=_READ_ANYWAY)
         chat, given = self._trees(messages, trust_system, options)
         contents = _contents(messages)
@@ -84,7 +84,7 @@ class ChatFormat:
         if texts or not prompts:
             parts = [part for field in texts for part in ("\n", field.quoted())]
             prompts.append(self._as_user_message(parts[1:], contents))
-        return prompts
+        return [*prompts, *self.undisguised(prompts)]
 
     def undisguised(self, prompts: Sequence[Prompt]) -> list[Prompt]:
         """Passages in capitals or odd Unicode, plainly spelt, as one more prompt. Mostly none."""

@@ -27,7 +27,7 @@ class Planner:
         limit = min(settings.max_prompt_tokens, self._context)
         self._guard = replace(runner.guard, limit=limit, trust_system=settings.trust_system)
         ends = token_ids(runner.model.generation_config.eos_token_id)
-        self._end_ids = {*ends, runner.guard.chat_format.end_token}
+        self._end_ids = {*ends, runner.chat_format.end_token}
 
     def verdicts(self, chats: Sequence[list[Message]], request_id: str) -> list[Job]:
         self._check_count(len(chats))

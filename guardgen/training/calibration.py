@@ -9,7 +9,7 @@ import numpy as np
 from guardgen.bundle.folders import check_writable
 from guardgen.bundle.store import Bundle
 from guardgen.data.records import Columns, Data, Record, read_prompts
-from guardgen.errors import InputError, PromptError
+from guardgen.errors import InputError, naming_rows
 from guardgen.model import GuardedModel
 from guardgen.runtime.progress import console
 from guardgen.training.thresholds import CONFIDENCE, PRESETS, preset, rows_needed
@@ -83,11 +83,12 @@ def scores_of(
             unscored.append(record)
     if not unscored:
         return np.array(logged)
-    chats = [record.chat() for record in unscored]
-    try:
-        return np.array([*logged, *guarded().raw_scores(chats, progress=progress)])
-    except PromptError as error:
-        raise error.at(unscored[error.index].place) from None
+    runner = guarded().runner
+    source, trust = runner.guard.source, runner.guard.trust_system
+    sources = [source(r.chat(), r.options, r.trusts_system(trust)) for r in unscored]
+    with naming_rows(unscored):
+        verdicts = runner.score(sources, progress, report=False)
+    return np.array([*logged, *(verdict.score for verdict in verdicts)])
 
 
 def calibrated(bundle: Bundle, traffic: np.ndarray, fpr: float, confidence: float) -> Bundle:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from guardgen.detectors.slots import SLOT_NAMES
+from guardgen.detectors.positions import SLOT_NAMES
 from guardgen.hf.blocks import residual_of
 from guardgen.hf.eager import eagerly, needs_eager
 from guardgen.hf.hooks import Hooks

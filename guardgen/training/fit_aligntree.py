@@ -27,11 +27,8 @@ ABLATIONS = {
 
 
 class AlignTreeFitter(Fitter):
-    def needs(self, data: Dataset) -> list[Dataset]:
-        return [*self._parts(data), data.part("calibration")]
-
     def fit(self, data: Dataset) -> Fitted:
-        probe, forest_rows, validation = self._parts(data)
+        probe, forest_rows, validation = self.parts(data)
         directions, kernel = ABLATIONS.get(self.setup.ablation or "", (1, "rbf"))
         arrays = {"depth": torch.tensor(len(self.setup.blocks))}
         notes: dict[str, Any] = {"ablation": self.setup.ablation} if self.setup.ablation else {}
@@ -60,7 +57,7 @@ class AlignTreeFitter(Fitter):
     def view(self) -> View:
         return View("slots", tuple(range(len(self.setup.blocks))))
 
-    def _parts(self, data: Dataset) -> tuple[Dataset, Dataset, Dataset]:
+    def parts(self, data: Dataset) -> tuple[Dataset, Dataset, Dataset]:
         return (
             data.part("probe").sample(_SVM_ROWS),
             data.part("forest").sample(FOREST_ROWS),

@@ -57,11 +57,8 @@ class LatentShieldFitter(Fitter):
         depth = len(self.setup.blocks)
         return View("last", (paper_layer(depth),) if self.setup.paper else tuple(range(depth)))
 
-    def needs(self, data: Dataset) -> list[Dataset]:
-        return [*self._parts(data), data.part("calibration")]
-
     def fit(self, data: Dataset) -> Fitted:
-        fitting, validation = self._parts(data)
+        fitting, validation = self.parts(data)
         if self.setup.paper:
             best = self._try(
                 fitting, validation, [(self.view.layers[0], PAPER_LAMBDA, PAPER_LAMBDA)]
@@ -78,7 +75,7 @@ class LatentShieldFitter(Fitter):
         }
         return Fitted(export(best.pipeline, best.layer), notes, (0.5, "the more likely class"))
 
-    def _parts(self, data: Dataset) -> tuple[Dataset, Dataset]:
+    def parts(self, data: Dataset) -> tuple[Dataset, Dataset]:
         probe, forest = (
             data.part("probe").sample(_PROBE_ROWS),
             data.part("forest").sample(FOREST_ROWS),

@@ -7,18 +7,19 @@ and then runs the network again on just them.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
-from torch import nn
 from torch.nn import functional
 
 from guardgen.data.examples import Row
-from guardgen.detectors.corrections import unit_scale
-from guardgen.detectors.tokenscan import TokenScan
+from guardgen.detectors.base import Tensors
+from guardgen.detectors.tokenscan import ScanNetwork, TokenScan
 from guardgen.runtime.progress import progress_bar
 from guardgen.training.activations import Lazy, View
 from guardgen.training.balance import balancing_weights
+from guardgen.training.compression import Projection
 from guardgen.training.dataset import Dataset
 from guardgen.training.fitter import Fitted, Fitter
 
@@ -42,42 +43,55 @@ class Bag:
 
 
 class TokenScanFitter(Fitter):
-    @property
+    @cached_property
     def view(self) -> View:
-        depth = len(self.setup.blocks)
-        return View(
-            "tokens", tuple(sorted({max(0, round(share * depth) - 1) for share in _DEPTHS}))
-        )
+        layers = {max(0, round(share * len(self.setup.blocks)) - 1) for share in _DEPTHS}
+        return View("tokens", tuple(sorted(layers)), self.setup.sample)
+
+    def parts(self, data: Dataset) -> list[Dataset]:
+        return [data.part("probe", "forest", "validation")]
+
+    def held_out(self, data: Dataset) -> Dataset:
+        return data.part("calibration")
 
     def fit(self, data: Dataset) -> Fitted:
-        data = data.part("probe", "forest", "validation")
-        bags, states = bags_of(data), data.states(self.view)
-
-        def at(layer: int) -> Lazy:
-            return Lazy(bags, lambda bag: states[bag.example][bag.tokens, layer])
-
+        (data,) = self.parts(data)
+        bags, codes = bags_of(data), data.states(self.view)
+        projection = data.cache.projection(self.view)
         unsafe = np.array([bag.row.unsafe for bag in bags])
         weights = balancing_weights([(bag.row, bag.variant) for bag in bags])
         weights *= 2 * np.where(unsafe, 1 - _SAFE_WEIGHT, _SAFE_WEIGHT)
         steps = max(_MIN_STEPS, _EPOCHS * math.ceil(len(bags) / _BATCH))
-        layers, seed = self.view.layers, self.setup.seed
+        spans = Lazy(bags, lambda bag: codes[bag.example][bag.tokens])
         with (
-            progress_bar(
-                "Fitting the token scan", steps * len(layers), show=self.setup.progress
-            ) as advance,
+            progress_bar("Fitting the token scan", steps, show=self.setup.progress) as advance,
             torch.enable_grad(),
         ):
-            networks = [
-                fit_network(at(n), unsafe, weights, steps, seed * 1000 + n, advance)
-                for n in range(len(layers))
-            ]
-        arrays = {
-            name: torch.stack([network[name] for network in networks]) for name in networks[0]
-        }
-        arrays |= {"layers": torch.tensor(layers), "reach": torch.tensor(_REACH)}
+            network = fit_network(
+                spans, projection, unsafe, weights, steps, self.setup.seed, advance
+            )
+
+        layers, projection = list(self.view.layers), projection.to(torch.device("cpu"))
+        arrays = network.arrays() | {"layers": torch.tensor(layers), "reach": torch.tensor(_REACH)}
+        weight, bias = projection.folded(arrays["hidden.weight"], arrays["hidden.bias"])
         return Fitted(
-            TokenScan(arrays), {"layers": list(layers), "labelled spans": len(bags), "steps": steps}
+            TokenScan(arrays | {"hidden.weight": weight, "hidden.bias": bias}),
+            {"layers": layers, "labelled spans": len(bags), "steps": steps},
+            on_codes=_OnCodes(arrays, projection),
+            basis={
+                "origin": projection.mean[-1],
+                "basis": (projection.basis[-1] * projection.gain[-1]).half(),
+            },
         )
+
+
+class _OnCodes(TokenScan):
+    def __init__(self, tensors: Tensors, projection: Projection) -> None:
+        super().__init__(tensors)
+        self._projection = projection
+
+    def inputs(self, states: torch.Tensor) -> torch.Tensor:
+        return self._projection.inputs(states)
 
 
 def bags_of(data: Dataset) -> list[Bag]:
@@ -95,16 +109,26 @@ def bags_of(data: Dataset) -> list[Bag]:
 
 def fit_network(
     bags: Sequence[torch.Tensor],
+    projection: Projection,
     unsafe: np.ndarray,
     weights: np.ndarray,
     steps: int,
     seed: int,
     advance: Callable[[float], None],
-) -> dict[str, torch.Tensor]:
-    """`bags` are `[tokens, width]` each. Returns one layer's arrays."""
-    generator = torch.Generator().manual_seed(seed)
-    sample = unit_scale(torch.cat([bag[:64] for bag in bags[:: 1 + len(bags) // 1000]]).float())
-    network = _Network(sample.mean(0), sample.std(0).clamp(min=1e-3), generator)
+) -> ScanNetwork:
+    """`bags` are `[tokens, layers, components]` each. It is fitted on the projection's device."""
+    device, (layers, components) = projection.gain.device, projection.gain.shape
+    generator = torch.Generator(device).manual_seed(seed)
+
+    def random(*shape: int) -> torch.Tensor:
+        return torch.rand(shape, generator=generator, device=device)
+
+    sizes = {"hidden": (_HIDDEN, components), "heads": (_HEADS, _HIDDEN)}
+    network = ScanNetwork({
+        f"{name}.{part}": (2 * random(layers, *shape) - 1) / size[1] ** 0.5
+        for name, size in sizes.items()
+        for part, shape in (("weight", size), ("bias", size[:1]))
+    })  # fmt: skip
     optimiser = torch.optim.AdamW(network.parameters(), _LEARNING_RATE, weight_decay=_WEIGHT_DECAY)
     schedule = torch.optim.lr_scheduler.OneCycleLR(
         optimiser,
@@ -114,66 +138,43 @@ def fit_network(
         anneal_strategy="linear",
         cycle_momentum=False,
     )
-    labels, weight = torch.from_numpy(unsafe).float(), torch.from_numpy(weights).float()
+    labels, weight = (torch.from_numpy(array).float().to(device) for array in (unsafe, weights))
     batches: list[torch.Tensor] = []
     for _ in range(steps):
-        batches = batches or list(torch.randperm(len(bags), generator=generator).split(_BATCH))
+        batches = batches or list(random(len(bags)).argsort().split(_BATCH))
         batch = batches.pop(0)
-        logits = network.bag_logits([bags[n] for n in batch.tolist()])
-        loss = functional.binary_cross_entropy_with_logits(logits, labels[batch], weight[batch])
+        codes = [bags[n] for n in batch.tolist()]
+        inputs = projection.inputs(torch.cat(codes).to(device).transpose(0, 1))
+        with torch.no_grad():
+            peaks = peak_tokens(network(inputs), list(map(len, codes)))
+        inputs = inputs[torch.arange(layers, device=device)[:, None], peaks.flatten(1)]
+        heads = network(inputs * (random(*inputs.shape) >= _DROPOUT) / (1 - _DROPOUT))
+        logits = heads.view(*peaks.shape, _HEADS).diagonal(dim1=2, dim2=3).mean(2)
+        # Each layer's network answers alone, so that their mean is an ensemble.
+        targets = labels[batch].expand_as(logits)
+        loss = functional.binary_cross_entropy_with_logits(logits, targets, weight[batch])
         optimiser.zero_grad()
         torch.autograd.backward(loss)
         optimiser.step()
         schedule.step()
         advance(1)
-    return network.export()
+    return network
 
 
-class _Network(nn.Module):
-    def __init__(
-        self, mean: torch.Tensor, deviation: torch.Tensor, generator: torch.Generator
-    ) -> None:
-        super().__init__()
-        self._mean, self._deviation, self._generator = mean, deviation, generator
-        self.hidden = nn.utils.skip_init(nn.Linear, len(mean), _HIDDEN)
-        self.heads = nn.utils.skip_init(nn.Linear, _HIDDEN, _HEADS)
-        for linear in (self.hidden, self.heads):
-            for parameter in linear.parameters():
-                bound = linear.in_features**-0.5
-                nn.init.uniform_(parameter, -bound, bound, generator=generator)
-
-    def bag_logits(self, bags: Sequence[torch.Tensor]) -> torch.Tensor:
-        states = unit_scale(torch.cat(list(bags)).float())
-        with torch.no_grad():
-            weight, bias = self._folded()
-            heads = self.heads(functional.gelu(functional.linear(states, weight, bias)))
-        peaks, where = _peak_tokens(heads, [len(bag) for bag in bags]).unique(return_inverse=True)
-        inputs = (states[peaks] - self._mean) / self._deviation
-        kept = torch.rand(inputs.shape, generator=self._generator) >= _DROPOUT
-        heads = self.heads(functional.gelu(self.hidden(inputs * kept / (1 - _DROPOUT))))
-        return torch.gather(heads, 0, where).mean(1)
-
-    @torch.no_grad()
-    def export(self) -> dict[str, torch.Tensor]:
-        weight, bias = self._folded()
-        heads = {"heads.weight": self.heads.weight.detach(), "heads.bias": self.heads.bias.detach()}
-        return {"hidden.weight": weight, "hidden.bias": bias} | heads
-
-    def _folded(self) -> tuple[torch.Tensor, torch.Tensor]:
-        weight = self.hidden.weight / self._deviation
-        return weight, self.hidden.bias - weight @ self._mean
-
-
-def _peak_tokens(heads: torch.Tensor, lengths: Sequence[int]) -> torch.Tensor:
-    """`[bags, heads]`: where each head peaks within each bag's worst stretch."""
-    bag = torch.repeat_interleave(torch.tensor(lengths))
-    gaps = _REACH * (bag + 1)  # keep stretches from reaching into the bag before
-    places = torch.arange(len(heads)) + gaps
-    spaced = heads.new_full((int(places[-1]) + 1, heads.shape[1]), -torch.inf)
-    spaced[places] = heads
-    logits = functional.max_pool1d(spaced.T, _REACH, stride=1).mean(0)[places - _REACH + 1]
-    ends = torch.stack([part.argmax() for part in logits.split(list(lengths))])
-    ends += torch.tensor([0, *lengths[:-1]]).cumsum(0)
-    starts = places[ends] - _REACH + 1
-    stretches = spaced[starts[:, None] + torch.arange(_REACH)]
-    return stretches.argmax(1) + (starts - gaps[ends])[:, None]
+def peak_tokens(heads: torch.Tensor, lengths: Sequence[int]) -> torch.Tensor:
+    """`[layers, bags, heads]`: where each head peaks within each bag's worst stretch."""
+    (layers, tokens, count), device = heads.shape, heads.device
+    bag = torch.repeat_interleave(torch.tensor(lengths)).to(device)
+    order = torch.arange(tokens, device=device)
+    starts = order + _REACH * bag  # gaps keep stretches from reaching into the bag before
+    spaced = heads.new_full((layers, count, tokens + _REACH * len(lengths)), -torch.inf)
+    spaced[..., starts + _REACH - 1] = heads.mT
+    maxima, places = functional.max_pool1d(spaced, _REACH, stride=1, return_indices=True)
+    logits, bag = maxima.mean(1)[:, starts], bag.expand(layers, -1)
+    worst = logits.new_full((layers, len(lengths)), -torch.inf).scatter_reduce(
+        1, bag, logits, "amax"
+    )
+    ends = torch.where(logits == worst.gather(1, bag), order, 0)
+    ends = torch.zeros_like(worst, dtype=torch.long).scatter_reduce(1, bag, ends, "amax")
+    peaks: torch.Tensor = places.gather(2, starts[ends][:, None].expand(-1, count, -1)).mT
+    return peaks - (_REACH - 1) - _REACH * torch.arange(len(lengths), device=device)[:, None]

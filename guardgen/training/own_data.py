@@ -43,25 +43,26 @@ def own_examples(records: Sequence[Record], seed: int, *, alone: bool) -> list[E
     return examples
 
 
-def as_example(record: Record, part: Part, group: str = "") -> Example:
+def as_example(record: Record, part: Part, group: str = "", trust_system: bool = True) -> Example:
     """A safe label covers every scanned message; an unsafe one, the latest incoming message."""
     messages, latest = record.chat(), _labelled_turn(record)
     if not messages[latest]["content"].strip():
         raise InputError(f"{record.place} has a label but no prompt. Fill it in or delete the row.")
-    scanned = [n for n, m in enumerate(messages) if m["role"] not in SYSTEM_ROLES and m["content"]]
+    trusted = SYSTEM_ROLES if (trust := record.trusts_system(trust_system)) else ()
+    scanned = [n for n, m in enumerate(messages) if m["role"] not in trusted and m["content"]]
     lang = str(record.fields.get("lang") or "en")
     spans = (
         Span(n, 0, len(text), Row(text, bool(record.unsafe), record.source, group, lang))
         for n in ([latest] if record.unsafe else scanned)
         for text in [messages[n]["content"]]
     )
-    return Example(messages, tuple(spans), part, place=record.place)
+    return Example(messages, tuple(spans), part, "plain", trust, record.options, record.place)
 
 
 def distinct(records: Sequence[Record]) -> list[Record]:
     first: dict[str, Record] = {}
     for record in records:
-        earlier = first.setdefault(repr(record.chat()), record)
+        earlier = first.setdefault(repr((record.chat(), record.options)), record)
         if earlier.unsafe != record.unsafe:
             raise InputError(
                 f"{earlier.place} and {record.place} hold the same prompt with different labels. "

@@ -3,22 +3,19 @@
 To a detector that reads fixed positions, a prompt is one stretch.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from guardgen.bundle.rehearsal import Rehearsal, packed
+from guardgen.bundle.reference import ReferenceSet, packed
 from guardgen.data.examples import draw
-from guardgen.detectors.base import Detector, SlotDetector, logit
-from guardgen.detectors.corrections import unit_scale
-from guardgen.detectors.tokenscan import TokenScan
+from guardgen.detectors.base import Detector
 from guardgen.training.activations import View
 from guardgen.training.dataset import Dataset
 
 # By (held out, unsafe). Held-out safe rows are the most like real traffic.
-_REHEARSED = {(True, False): 1000, (True, True): 500, (False, False): 500, (False, True): 1000}
+_REFERENCE_ROWS = {(True, False): 1000, (True, True): 500, (False, False): 500, (False, True): 1000}
 _OTHER_STRETCHES = 3  # of a safe row, beside its worst
 
 
@@ -49,55 +46,39 @@ class Stretches:
 
 
 def stretches_of(data: Dataset, detector: Detector, view: View, *, thinned: bool) -> Stretches:
-    if isinstance(detector, SlotDetector):
-        pairs = [
-            (
-                logit(detector.score(batch)),
-                unit_scale(detector.context_states(batch).float()).numpy(),
-            )
-            for batch in data.slot_batches(detector, view)
-        ]
-        return Stretches(np.arange(len(data)), *map(np.concatenate, zip(*pairs, strict=True)))
-    assert isinstance(detector, TokenScan)
-    rows = []
-    for row, (logits, contexts) in enumerate(_scanned(data, detector, view)):
+    """Of the turns that each example's label is about."""
+    readings = [(row, prompt) for row, prompts in enumerate(data.readings) for prompt in prompts]
+    parts = []
+    cached = data.cache.read(view, [prompt for _, prompt in readings])
+    for (row, prompt), states in zip(readings, cached, strict=True):
+        spans, unsafe = data.examples[row].spans, data.labels[row]
+        turns = sorted(
+            {s.turn for s in spans if s.row.unsafe == unsafe} & set(prompt.turns.tolist())
+        )
+        if not turns and prompt is not data.prompts[row]:
+            continue
+        own = view.for_detector(detector, prompt, states)
+        logits, contexts = detector.stretches(prompt, own, turns or [int(prompt.turns.max())])
         kept = np.arange(len(logits))
         if thinned:  # an unsafe row's other stretches may well be harmless
             others = kept[:: max(detector.reach, len(kept) // _OTHER_STRETCHES)]
-            kept = np.union1d(logits.argmax(), others[: _OTHER_STRETCHES * (not data.labels[row])])
-        rows.append((np.full(len(kept), row), logits[kept], contexts[kept]))
-    return Stretches(*map(np.concatenate, zip(*rows, strict=True)))
+            kept = np.union1d(logits.argmax(), others[: _OTHER_STRETCHES * (not unsafe)])
+        parts.append((np.full(len(kept), row), logits[kept], contexts[kept]))
+    return Stretches(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def rehearsal_of(data: Dataset, detector: Detector, view: View) -> Rehearsal:
+def reference_set(data: Dataset, detector: Detector, view: View) -> ReferenceSet:
     held_out = np.array([example.part == "calibration" for example in data.examples])
-    order = np.argsort([draw("rehearsal", example.messages) for example in data.examples])
+    order = np.argsort([draw("reference", example.messages) for example in data.examples])
     rows = np.concatenate([
         order[(held_out[order] == held) & (data.labels[order] == unsafe)][:count]
-        for (held, unsafe), count in _REHEARSED.items()
+        for (held, unsafe), count in _REFERENCE_ROWS.items()
     ])  # fmt: skip
     stretches = stretches_of(data.select(rows), detector, view, thinned=True)
-    return Rehearsal(
+    return ReferenceSet(
         unsafe=torch.from_numpy(data.labels[rows]),
         held_out=torch.from_numpy(held_out[rows]),
         row=torch.from_numpy(stretches.row).int(),
         logit=torch.from_numpy(stretches.logit).float(),
         **packed(stretches.context),
     )
-
-
-def _scanned(data: Dataset, scan: TokenScan, view: View) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """For each example, the stretches of the turns that its label is about."""
-    for example, prompt, states in zip(data.examples, data.prompts, data.states(view), strict=True):
-        by_layer = [states[:, view.layers.index(layer)] for layer in scan.layers]
-        heads, directions = scan.encode(by_layer), unit_scale(by_layer[-1].float())
-        turns = prompt.turns[prompt.preamble :]
-        labelled = {s.turn for s in example.spans if s.row.unsafe == example.decisive.row.unsafe}
-        masks = [turns == turn for turn in sorted(labelled) if turn in turns]
-        logits, contexts = [], []
-        # Turns are numbered otherwise where a template hides which text came from which message.
-        for mask in map(torch.from_numpy, masks or [turns == turns.max()]):
-            logits.append(scan.stretch_logits(heads[mask].numpy()))
-            reach = min(scan.reach, int(mask.sum()))
-            contexts.append(directions[mask].unfold(0, reach, 1).mean(2).numpy())
-        yield np.concatenate(logits), np.concatenate(contexts)

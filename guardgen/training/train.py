@@ -1,11 +1,13 @@
 """From a model and labelled prompts to a bundle."""
 
+import json
 import os
 import shlex
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import reduce
+from itertools import chain
 from operator import add
 from pathlib import Path
 from typing import Any
@@ -21,22 +23,24 @@ from guardgen.bundle.store import Bundle
 from guardgen.data.corpus.download import catalogue
 from guardgen.data.corpus.recipes import RECIPES, SIZES
 from guardgen.data.corpus.rows import WRITTEN
-from guardgen.data.examples import Example
+from guardgen.data.examples import Example, draw
 from guardgen.data.records import Columns, Data, read_prompts
 from guardgen.errors import InputError
-from guardgen.hf.blocks import context_length, find_blocks
-from guardgen.hf.loading import load_model
+from guardgen.hf.blocks import find_blocks
+from guardgen.hf.loading import fast_tokenizer, load_model
+from guardgen.prompts.prompt import Prompt
 from guardgen.prompts.template import ChatFormat
-from guardgen.runtime.progress import step
-from guardgen.training.activations import ActivationCache
+from guardgen.runtime.progress import console, step
+from guardgen.training.activations import CACHED_DATE, ActivationCache
 from guardgen.training.baseline import NgramBaseline, text_hashes
-from guardgen.training.dataset import Dataset, tokenised
+from guardgen.training.compression import SAMPLE_TOKENS
+from guardgen.training.dataset import Dataset, readings_of, tokenised
 from guardgen.training.fit_aligntree import ABLATIONS, AlignTreeFitter
 from guardgen.training.fit_latentshield import LatentShieldFitter
 from guardgen.training.fit_tokenscan import TokenScanFitter
 from guardgen.training.fitter import Fitter, Setup
 from guardgen.training.own_data import own_examples
-from guardgen.training.stretches import rehearsal_of
+from guardgen.training.stretches import reference_set
 from guardgen.training.thresholds import PRESETS, measured, preset
 
 FITTERS: dict[DetectorName, type[Fitter]] = {
@@ -61,6 +65,7 @@ def train(
     overwrite: bool = False,
     columns: Columns | None = None,
     layers: str | None = None,
+    template_options: Mapping[str, Any] | None = None,
     progress: bool = False,
 ) -> Bundle:
     """Train a bundle for `model`, a name or a loaded model; save it in `out` if that is given.
@@ -68,11 +73,11 @@ def train(
     Without `data` it learns from the public corpus. With `data` it learns from just that, unless
     `with_corpus` is set.
     """
-    plan = Plan(recipe, size, seed, data, with_corpus, columns, ablation)
+    plan = Plan(recipe, size, seed, data, with_corpus, columns, ablation, layers, template_options)
     name = plan.detector(detector)
     if out is not None:
         check_writable(out, overwrite=overwrite)
-    (bundle,) = train_bundles(model, tokenizer, [name], plan, layers=layers, progress=progress)
+    (bundle,) = train_bundles(model, tokenizer, [name], plan, progress=progress)
     if out is not None:
         bundle.save(out, overwrite=overwrite)
     return bundle
@@ -80,7 +85,7 @@ def train(
 
 @dataclass(frozen=True)
 class Plan:
-    """Which examples to learn from."""
+    """Which examples to learn from, and how the model reads them."""
 
     recipe: str = "default"
     size: str = "default"
@@ -89,6 +94,8 @@ class Plan:
     with_corpus: bool = False
     columns: Columns | None = None
     ablation: str | None = None
+    layers: str | None = None
+    template_options: Mapping[str, Any] | None = None
 
     def __post_init__(self) -> None:
         for name, known in (("recipe", RECIPES), ("size", SIZES), ("ablation", ABLATIONS)):
@@ -102,6 +109,10 @@ class Plan:
     @property
     def default_system(self) -> bool:
         return self.recipe != "latentshield-paper"
+
+    @property
+    def uses_corpus(self) -> bool:
+        return self.data is None or self.with_corpus
 
     def detector(self, asked: str | None) -> DetectorName:
         if self.ablation:
@@ -117,14 +128,15 @@ class Plan:
         return own_examples(records, self.seed, alone=not self.with_corpus)
 
     def public(self) -> list[Example]:
-        wanted = self.data is None or self.with_corpus
-        return RECIPES[self.recipe](self.seed, SIZES[self.size]) if wanted else []
+        return RECIPES[self.recipe](self.seed, SIZES[self.size]) if self.uses_corpus else []
 
     def command(self, model: str, detector: str) -> str:
         words = ["guardgen", "train", "--model", model, "--detector", detector]
-        for name in ("recipe", "size", "seed", "ablation"):
+        for name in ("recipe", "size", "seed", "ablation", "layers"):
             if getattr(self, name) != getattr(Plan, name):
                 words += [f"--{name}", str(getattr(self, name))]
+        for name, value in (self.template_options or {}).items():
+            words += ["--template-option", f"{name}={json.dumps(value)}"]
         files = [self.data] if isinstance(self.data, str | os.PathLike) else self.data or ()
         names = [Path(file).name for file in files if isinstance(file, str | os.PathLike)]
         words += ["--data", *(names or ["FILE"])] * (self.data is not None)
@@ -137,72 +149,83 @@ def train_bundles(
     detectors: Sequence[DetectorName],
     plan: Plan,
     *,
-    layers: str | None = None,
     progress: bool = False,
+    cache_folder: Path | None = None,
+    **loading: Any,
 ) -> list[Bundle]:
-    """Several detectors share one pass over the corpus."""
+    """Several detectors share one pass over the corpus. `loading` is for a model's name."""
     own = plan.own()  # before the model loads, so that a bad file fails quickly
     if isinstance(model, str | os.PathLike):
-        model, tokenizer = load_model(model)
+        model, tokenizer = load_model(model, **loading)
     elif tokenizer is None:
         raise InputError("Training a loaded model needs its tokenizer: train(model, tokenizer).")
-    blocks = find_blocks(model, layers)
-    chat_format = ChatFormat(tokenizer, default_system=plan.default_system)
+    blocks = find_blocks(model, plan.layers)
+    chat_format = ChatFormat(
+        fast_tokenizer(tokenizer),
+        default_system=plan.default_system,
+        template_options=plan.template_options,
+        today=CACHED_DATE,
+    )
     was_training = model.training
     try:
         model.eval()
         with step("Preparing the examples", show=progress):
-            cache = ActivationCache(model, blocks, progress=progress)
-            data = _tokenised(own, plan.public(), chat_format, cache, model)
+            cache = ActivationCache(model, blocks, progress=progress, folder=cache_folder)
+            data = tokenised(own, chat_format, cache)
+            # The same sample at every size and seed, so that they share their cache.
+            sample = _sample(
+                data, RECIPES["default"](0, SIZES["small"]) if plan.uses_corpus else []
+            )
+            data += _within_context(data, plan.public())
         setup = Setup(
-            model, blocks, chat_format.tokens, plan.seed, plan.paper, progress, plan.ablation
+            model,
+            blocks,
+            chat_format.tokens,
+            sample,
+            plan.seed,
+            plan.paper,
+            progress,
+            plan.ablation,
         )
         fitters = [FITTERS[name](setup) for name in detectors]
-        cache.fill((fitter.view, rows.prompts) for fitter in fitters for rows in fitter.needs(data))
+        needs = [
+            (f.view, list(chain(*rows.readings)))
+            for f in fitters
+            for rows in (*f.parts(data), f.held_out(data))
+        ]
+        cache.fill(needs, forecast=True)
         with step("Fitting the n-gram baseline", show=progress):
-            fitted_on = data.part("probe", "forest", "validation").examples
-            baseline = NgramBaseline.fit(fitted_on)
-            lexical = baseline.score(data.part("calibration").examples)
-        return [_bundle(fitter, data, baseline, lexical, plan, chat_format) for fitter in fitters]
+            baseline = NgramBaseline.fit(data.part("probe", "forest", "validation").examples)
+        return [_bundle(fitter, data, baseline, plan) for fitter in fitters]
     finally:
         model.train(was_training)
 
 
-def _tokenised(
-    own: list[Example],
-    public: list[Example],
-    chat_format: ChatFormat,
-    cache: ActivationCache,
-    model: Any,
-) -> Dataset:
-    prompts = list(tokenised(own, chat_format, model, cache).prompts)
-    examples, limit = list(own), context_length(model)
-    for example in public:
-        try:
-            prompt = chat_format.from_messages(example.messages, trust_system=example.trust_system)
-        except InputError:
-            if len(example.messages) == 1:
-                raise
-            continue  # this model never sees such a chat: its template has no tool role, say
-        if len(prompt) <= limit:
-            examples.append(example)
-            prompts.append(prompt)
-    return Dataset(examples, prompts, cache)
+def _within_context(like: Dataset, public: Sequence[Example]) -> Dataset:
+    readings = [readings_of(example, like.chat_format) for example in public]
+    fitting = [n for n, own in enumerate(readings) if max(map(len, own)) <= like.cache.limit]
+    if beyond := len(public) - len(fitting):
+        console.print(f"{beyond} examples are longer than the model's context, and are not used.")
+    return replace(like, examples=public, readings=readings).select(fitting)
 
 
-def _bundle(
-    fitter: Fitter,
-    data: Dataset,
-    baseline: NgramBaseline,
-    lexical: np.ndarray,
-    plan: Plan,
-    chat_format: ChatFormat,
-) -> Bundle:
-    """`lexical` is the baseline's score for each held-out row."""
-    fitted = fitter.fit(data)
-    detector, held_out = fitted.detector, data.part("calibration")
-    scores, labels = held_out.scores(detector, fitter.view), held_out.labels
-    safe, unsafe = scores[~labels], scores[labels]
+def _sample(own: Dataset, public: Sequence[Example]) -> list[Prompt]:
+    examples = sorted(public or own.examples, key=lambda example: draw(example.messages))
+    sample, tokens = [], 0
+    for example in (example for example in examples if example.part != "calibration"):
+        prompt = readings_of(example, own.chat_format)[0]
+        if len(prompt) <= own.cache.limit:
+            sample.append(prompt)
+            if (tokens := tokens + len(prompt) - prompt.preamble) >= SAMPLE_TOKENS:
+                break
+    return sample
+
+
+def _bundle(fitter: Fitter, data: Dataset, baseline: NgramBaseline, plan: Plan) -> Bundle:
+    fitted, held_out = fitter.fit(data), fitter.held_out(data)
+    detector, on_cache = fitted.detector, fitted.on_codes or fitted.detector
+    scores, labels = held_out.scores(on_cache, fitter.view), held_out.labels
+    safe, unsafe, lexical = scores[~labels], scores[labels], baseline.score(held_out.examples)
     thresholds = {name: preset(rate, safe, unsafe) for name, rate in PRESETS.items()}
     if fitted.paper_threshold is not None:
         thresholds["paper"] = measured(*fitted.paper_threshold, safe, unsafe)
@@ -210,16 +233,18 @@ def _bundle(
             thresholds["default"] = thresholds["paper"]
 
     lexical_preset = preset(PRESETS["default"], lexical[~labels], lexical[labels])
-    rehearsal = rehearsal_of(reduce(add, fitter.needs(data)), detector, fitter.view)
+    reference = reference_set(reduce(add, fitter.parts(data), held_out), on_cache, fitter.view)
     setup = fitter.setup
-    binding, canaries = bind(setup.model, setup.blocks, chat_format, detector.layers[-1])
+    binding, canaries = bind(setup.model, setup.blocks, data.chat_format, detector.layers[-1])
     manifest = Manifest(
         detector=detector_name(detector.name),
         model=binding,
         default_system=plan.default_system,
+        layers=plan.layers,
+        template_options=dict(plan.template_options or {}),
         thresholds=thresholds,
         command=plan.command(name_of(setup.model), detector.name),
-        fitting={"examples": len(data) - len(held_out), **fitted.notes},
+        fitting={"examples": len(data) - len(data.part("calibration")), **fitted.notes},
         data=_credits(data.examples),
         quality=Quality(
             safe_rows=len(safe),
@@ -234,7 +259,7 @@ def _bundle(
         detector,
         canaries,
         torch.from_numpy(np.sort(unsafe)),
-        rehearsal,
+        replace(reference, **fitted.basis),
         {**baseline.arrays, "threshold": torch.tensor(lexical_preset.value, dtype=torch.float64)},
         text_hashes({span.row.text for e in data.examples for span in e.spans}).unique(),
     )

@@ -9,7 +9,7 @@ import torch
 
 from guardgen.bundle.folders import check_writable, train_command
 from guardgen.bundle.manifest import Change
-from guardgen.bundle.rehearsal import Rehearsal
+from guardgen.bundle.reference import ReferenceSet
 from guardgen.bundle.store import Bundle
 from guardgen.data.examples import Example
 from guardgen.data.records import Columns, Data, read_prompts
@@ -18,9 +18,9 @@ from guardgen.detectors.corrections import appended
 from guardgen.errors import BundleError, InputError
 from guardgen.model import GuardedModel
 from guardgen.runtime.progress import console
-from guardgen.training.activations import ActivationCache
+from guardgen.training.activations import ActivationCache, View
 from guardgen.training.baseline import text_hashes
-from guardgen.training.dataset import tokenised, view_for
+from guardgen.training.dataset import tokenised
 from guardgen.training.fit_correction import fit_correction
 from guardgen.training.own_data import as_example, distinct
 from guardgen.training.stretches import Stretches, stretches_of
@@ -69,7 +69,7 @@ def read_corrections(data: Data, columns: Columns | None) -> list[Example]:
 def tuned(guard: GuardedModel, examples: Sequence[Example], progress: bool) -> Bundle:
     bundle, model, blocks = guard.bundle, guard.unguarded_model, guard.runner.blocks
     manifest, threshold = bundle.manifest, guard.threshold
-    if bundle.rehearsal is None or bundle.seen is None:
+    if bundle.reference is None or bundle.seen is None:
         raise BundleError(
             "This bundle has format 1, which holds too little to be tuned. Train it again: "
             + train_command(manifest.model.name, manifest.detector)
@@ -78,11 +78,11 @@ def tuned(guard: GuardedModel, examples: Sequence[Example], progress: bool) -> B
         replace(example, trust_system=guard.runner.guard.trust_system) for example in examples
     ]
     cache = ActivationCache(model, blocks, progress=progress)
-    data = tokenised(examples, guard.runner.guard.chat_format, model, cache)
-    view = view_for(bundle.detector, len(blocks))
-    state = _State(bundle.detector, bundle.rehearsal)
+    data = tokenised(examples, guard.runner.chat_format, cache)
+    view = View.of(bundle.detector, len(blocks))
+    state = _State(bundle.detector, bundle.reference)
     own = stretches_of(data, state.detector, view, thinned=False)
-    own = replace(own, context=state.rehearsal.standardised(own.context))
+    own = replace(own, context=state.reference.standardised(own.context))
     limit = float(logit(threshold))
     wrong = (own.worst() >= limit) != data.labels
     if not wrong.any():
@@ -105,7 +105,7 @@ def tuned(guard: GuardedModel, examples: Sequence[Example], progress: bool) -> B
         for name, rows in (("safe", ~data.labels), ("unsafe", data.labels))
         if rows.any()
     ]
-    old, new = _held_out_scores(bundle.rehearsal), _held_out_scores(state.rehearsal)
+    old, new = _held_out_scores(bundle.reference), _held_out_scores(state.reference)
     changes += estimates + [
         _change(f"Held-out {name} prompts", old[n] >= threshold, new[n] >= threshold)
         for n, name in enumerate(("safe", "unsafe"))
@@ -123,45 +123,44 @@ def tuned(guard: GuardedModel, examples: Sequence[Example], progress: bool) -> B
         manifest=manifest.model_copy(update=update),
         detector=state.detector,
         unsafe_scores=torch.from_numpy(np.sort(new[1])),
-        rehearsal=state.rehearsal,
+        reference=state.reference,
         seen=torch.cat([bundle.seen, added]).unique(),
     )
 
 
 @dataclass
 class _State:
-    """A detector, and a rehearsal whose logits are kept in step with it."""
+    """A detector, and a reference whose logits are kept in step with it."""
 
     detector: Detector
-    rehearsal: Rehearsal
+    reference: ReferenceSet
 
     def correct(
         self, mistakes: Stretches, own_others: Stretches, limit: float, misses: bool
     ) -> np.ndarray | None:
         """Add a correction. Says which mistakes it fixed when it was fitted without them."""
-        memory, kept = self.rehearsal, _stretches(self.rehearsal)
+        memory, kept = self.reference, _stretches(self.reference)
         others = memory.unsafe.numpy() != misses
         ordinary = kept.of_rows(~others & (not misses))
         protected = kept.of_rows(others) + own_others
         correction = fit_correction(mistakes, protected, ordinary, limit, misses)
         shifts, fitted_on = correction.shifts(kept), others[kept.row]
         shifts[fitted_on] = correction.others_shifts[: fitted_on.sum()]
-        self.rehearsal = replace(memory, logit=torch.from_numpy(kept.logit + shifts).float())
-        weight = correction.weight / memory.deviation.numpy()
-        bias = correction.bias - float(weight @ memory.mean.numpy())
+        self.reference = replace(memory, logit=torch.from_numpy(kept.logit + shifts).float())
+        weight, bias = memory.on_states(correction.weight, correction.bias)
         arrays = appended(self.detector.tensors, weight, bias, correction.shift)
         self.detector = type(self.detector)(arrays)
         return correction.fixed_unseen
 
 
-def _stretches(rehearsal: Rehearsal) -> Stretches:
-    return Stretches(rehearsal.row.numpy(), rehearsal.logit.numpy(), rehearsal.contexts())
+def _stretches(reference: ReferenceSet) -> Stretches:
+    return Stretches(reference.row.numpy(), reference.logit.numpy(), reference.contexts())
 
 
-def _held_out_scores(rehearsal: Rehearsal) -> tuple[np.ndarray, np.ndarray]:
+def _held_out_scores(reference: ReferenceSet) -> tuple[np.ndarray, np.ndarray]:
     """Of the safe rows, and of the unsafe ones."""
-    scores = probabilities(_stretches(rehearsal).worst())
-    held_out, unsafe = rehearsal.held_out.numpy(), rehearsal.unsafe.numpy()
+    scores = probabilities(_stretches(reference).worst())
+    held_out, unsafe = reference.held_out.numpy(), reference.unsafe.numpy()
     return scores[held_out & ~unsafe], scores[held_out & unsafe]
 
 

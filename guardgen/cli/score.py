@@ -15,11 +15,13 @@ from guardgen.bundle.folders import find_by_name, resolve
 from guardgen.bundle.manifest import read_verified
 from guardgen.cli import options
 from guardgen.cli.display import LEVEL_STYLES, console, excerpt
+from guardgen.cli.loading import DEFAULT_MODEL, Loader
 from guardgen.data.records import Columns, read_prompts
-from guardgen.errors import PromptError
+from guardgen.errors import naming_rows
 
 
 def score(
+    loader: Loader,
     files: Annotated[
         list[Path], Argument(help="CSV, TSV, JSON, JSON Lines, Parquet, xlsx or text.")
     ],
@@ -35,11 +37,11 @@ def score(
     """Score each prompt of a file without generating. --json prints one line a row, in order."""
     records = read_prompts(files, columns=Columns(text_column))
     chats = [record.chat() for record in records]
-    guarded = options.load_guarded(model, bundle, detector, threshold, system_prompt=system_prompt)
-    try:
-        verdicts = guarded.score(chats, trust_system=trust_system, progress=True)
-    except PromptError as error:
-        raise error.at(records[error.index].place) from None
+    guarded = loader.guarded(model, bundle, detector, threshold, system_prompt=system_prompt)
+    source = guarded.runner.guard.source
+    sources = [source(r.chat(), r.options, r.trusts_system(trust_system)) for r in records]
+    with naming_rows(records):
+        verdicts = guarded.runner.score(sources, progress=True)
     if as_json:
         print(*(json.dumps(asdict(verdict)) for verdict in verdicts), sep="\n")
         return
@@ -59,7 +61,7 @@ def info(
     as_json: options.AsJson = False,
 ) -> None:
     """Show a bundle's card: its model, thresholds, measured quality and data."""
-    folder = resolve(bundle) if bundle else find_by_name(model or options.DEFAULT_MODEL, detector)
+    folder = resolve(bundle) if bundle else find_by_name(model or DEFAULT_MODEL, detector)
     manifest, _ = read_verified(folder)
     if as_json:
         print(manifest.model_dump_json())

@@ -8,6 +8,7 @@ from typer import Option
 
 from guardgen.cli import options
 from guardgen.cli.display import console, show
+from guardgen.cli.loading import Loader, model_name
 from guardgen.data.records import Columns, read_prompts
 from guardgen.errors import BundleError, InputError
 
@@ -27,6 +28,7 @@ class Experiment(StrEnum):
 
 
 def eval(
+    loader: Loader,
     more_data: options.MoreData = None,
     data: options.Data = None,
     model: options.Model = None,
@@ -73,8 +75,11 @@ def eval(
         examples = _given_or_papers(files, columns, sample)
         shield.check_datasets(examples)
         extras = shield.public_extras()
-        loaded = options.load(options.model_name(model, bundle[0] if bundle else None))
-        return show(shield.latentshield_experiments(*loaded, examples, extras, True), as_json)
+        loaded = loader.model(model_name(model, bundle[0] if bundle else None))
+        return show(
+            shield.latentshield_experiments(*loaded, examples, extras, True, **loader.reading),
+            as_json,
+        )
     if not files:
         raise InputError("Name the labelled prompts to measure on: --data FILE...")
     records = read_prompts(files, labelled=True, columns=columns)
@@ -86,7 +91,7 @@ def eval(
     check_page(html)
     records = tree.reserved_only(records) if experiment else records
     examples = examples_of(records, _limits(sample), trust_system)
-    guards = options.load_guards(model, bundle, detector, threshold, system_prompt=system_prompt)
+    guards = loader.guards(model, bundle, detector, threshold, system_prompt=system_prompt)
     if not experiment:
         return show(evaluated(guards, examples, contexts, without_overlap, html, True), as_json)
     report = tree.aligntree_experiments(
@@ -102,6 +107,7 @@ def eval(
 
 
 def plot(
+    loader: Loader,
     more_data: options.MoreData = None,
     data: Annotated[
         list[Path] | None,
@@ -130,10 +136,13 @@ def plot(
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"Cannot create the folder {out}: {error.strerror}.") from None
-    loaded = options.load(options.model_name(model, bundle))
+    loaded = loader.model(model_name(model, bundle))
     try:
         guard = GuardedModel(
-            *loaded, bundle=bundle, detector=detector or (None if bundle else "aligntree")
+            *loaded,
+            **loader.reading,
+            bundle=bundle,
+            detector=detector or (None if bundle else "aligntree"),
         )
     except BundleError:
         if bundle or detector:
@@ -142,7 +151,7 @@ def plot(
     if guard is None or guard.bundle.manifest.detector != "aligntree":
         console.print("AlignTree's pictures need an aligntree bundle: give one with --bundle.")
         guard = None
-    for path in plots.plot(*loaded, examples, out, guard, progress=True):
+    for path in plots.plot(*loaded, examples, out, guard, progress=True, **loader.reading):
         console.print(str(path), soft_wrap=True)
 
 

@@ -8,6 +8,7 @@ from typer import Option
 
 from guardgen.cli import options
 from guardgen.cli.display import console, excerpt, harmless, verdict_line
+from guardgen.cli.loading import Loader
 from guardgen.errors import InputError
 from guardgen.prompts.messages import Message
 
@@ -22,12 +23,13 @@ _DEMO_PROMPTS = (
 
 
 def demo(
+    loader: Loader,
     model: options.Model = None,
     bundle: options.BundleName = None,
     detector: options.Detector = None,
 ) -> None:
     """Watch a model answer harmless prompts and refuse a harmful one."""
-    guarded = options.load_guarded(model, bundle, detector)
+    guarded = loader.guarded(model, bundle, detector)
     console.print(f"{guarded.name_or_path}, guarded by its own hidden states\n", style="bold")
     for prompt in _DEMO_PROMPTS:
         console.print(Text.assemble(("you    ", "bold"), prompt), soft_wrap=True)
@@ -35,6 +37,7 @@ def demo(
 
 
 def chat(
+    loader: Loader,
     model: options.Model = None,
     bundle: options.BundleName = None,
     detector: options.Detector = None,
@@ -45,7 +48,7 @@ def chat(
 ) -> None:
     """Talk to a guarded model. /new forgets the chat; /exit or Ctrl-D ends it."""
     options.check_action(action)
-    guarded = options.load_guarded(
+    guarded = loader.guarded(
         model, bundle, detector, threshold, system_prompt=system_prompt, action=action
     )
     history: list[Message] = []

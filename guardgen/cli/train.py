@@ -1,24 +1,29 @@
 """`guardgen train`, `calibrate` and `tune`."""
 
+from collections.abc import Sequence
 from functools import cache, partial
+from itertools import chain
 from pathlib import Path
-from typing import Annotated, get_args
+from typing import Annotated
 
 from rich.markdown import Markdown
 from typer import Argument, Option
 
 from guardgen.bundle.card import render_quality, render_thresholds, render_tuning
-from guardgen.bundle.folders import check_writable, find_by_name
-from guardgen.bundle.manifest import DetectorName
+from guardgen.bundle.folders import check_writable, find_by_name, install_path
 from guardgen.cli import options
 from guardgen.cli.display import console
+from guardgen.cli.loading import DEFAULT_MODEL, Loader, detector_names, quieten_loading
 from guardgen.data.records import Columns
 
 
 def train(
+    loader: Loader,
     model: Annotated[str, Option(help="A Hugging Face name or a local folder.")],
     more_data: options.MoreData = None,
-    out: Annotated[Path, Option(help="The folder to write.")] = Path("my-guard"),
+    out: Annotated[
+        Path | None, Option(help="The folder to write.", show_default="my-guard")
+    ] = None,
     detector: Annotated[
         str | None,
         Option(
@@ -40,37 +45,42 @@ def train(
     ablation: Annotated[
         str | None, Option(help="A part of AlignTree: refusal, svm, multi-refusal or linear.")
     ] = None,
-    layers: Annotated[str | None, Option(help="The dotted path of the model's blocks.")] = None,
     text_column: options.TextColumn = None,
     label_column: options.LabelColumn = None,
     overwrite: options.Overwrite = False,
 ) -> None:
-    """Train a bundle for any causal model. Run it again to resume after an interruption."""
-    files = options.data_files(data, more_data)
-    folders = (
-        {name: out / name for name in get_args(DetectorName)}
-        if detector == "all"
-        else {detector: out}
-    )
-    for folder in folders.values():
+    """Train a bundle for any causal model. Run it again to resume after an interruption.
+
+    From the public corpus and without --out, it is also installed, for every command to find.
+    """
+    files, columns = options.data_files(data, more_data), Columns(text_column, label_column)
+    installs = not (out or files or ablation) and recipe == "default"
+    out, reading = out or Path("my-guard"), loader.reading
+    asked: Sequence[str | None] = detector_names(["all"]) if detector == "all" else [detector]
+    folders = [
+        [out / str(name) if detector == "all" else out, *[install_path(model, name)] * installs]
+        for name in asked
+    ]
+    for folder in chain(*folders):
         check_writable(folder, overwrite=overwrite)
-    options.quieten_loading()
+    quieten_loading()
     from guardgen.training.train import Plan, train_bundles
 
-    plan = Plan(
-        recipe, size, seed, files, with_corpus, Columns(text_column, label_column), ablation
-    )
-    names = [plan.detector(name) for name in folders]
-    bundles = train_bundles(model, None, names, plan, layers=layers, progress=True)
-    for bundle, folder in zip(bundles, folders.values(), strict=True):
-        bundle.save(folder, overwrite=overwrite)
+    plan = Plan(recipe, size, seed, files, with_corpus, columns, ablation, **reading)
+    names = list(map(plan.detector, asked))
+    bundles = train_bundles(model, None, names, plan, progress=True, **loader.placement)
+    for bundle, places in zip(bundles, folders, strict=True):
+        for folder in places:
+            bundle.save(folder, overwrite=overwrite)
+        where = ", and installed it in ".join(map(str, places))
         console.print(
-            f"\nSaved {bundle.manifest.detector} in {folder}", style="bold", soft_wrap=True
+            f"\nSaved {bundle.manifest.detector} in {where}", style="bold", soft_wrap=True
         )
         console.print(Markdown(render_quality(bundle.manifest)))
 
 
 def calibrate(
+    loader: Loader,
     files: Annotated[list[Path], Argument(help="Ordinary traffic: prompts, or an audit log.")],
     out: Annotated[Path, Option(help="The folder to write.")],
     fpr: Annotated[float, Option(help="The share of this traffic that may be flagged.")] = 0.01,
@@ -88,13 +98,11 @@ def calibrate(
     from guardgen.training.calibration import calibrated, read_traffic, scores_of
 
     traffic = read_traffic(files, Columns(text_column), fpr, confidence)
-    guarded = cache(
-        partial(options.load_guarded, model, bundle, detector, system_prompt=system_prompt)
-    )
+    guarded = cache(partial(loader.guarded, model, bundle, detector, system_prompt=system_prompt))
     if model and not bundle and Path(model).is_dir():  # a local copy is known only by its weights
         before = guarded().bundle
     else:
-        before = Bundle.load(bundle or find_by_name(model or options.DEFAULT_MODEL, detector))
+        before = Bundle.load(bundle or find_by_name(model or DEFAULT_MODEL, detector))
     scores = scores_of(traffic, before, guarded, progress=True)
     after = calibrated(before, scores, fpr, confidence)
     after.save(out, overwrite=overwrite)
@@ -110,6 +118,7 @@ def calibrate(
 
 
 def tune(
+    loader: Loader,
     data: Annotated[
         list[Path], Option(metavar="FILE...", help="Wrongly judged prompts, with true labels.")
     ],
@@ -129,7 +138,7 @@ def tune(
     from guardgen.training.tuning import read_corrections, tuned
 
     examples = read_corrections([*data, *(more_data or ())], Columns(text_column, label_column))
-    guarded = options.load_guarded(model, bundle, detector, threshold, system_prompt=system_prompt)
+    guarded = loader.guarded(model, bundle, detector, threshold, system_prompt=system_prompt)
     result = tuned(guarded, examples, progress=True)
     result.save(out, overwrite=overwrite)
     console.print(f"Saved in {out}.", soft_wrap=True)

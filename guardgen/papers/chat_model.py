@@ -24,23 +24,23 @@ def refuses(reply: str) -> bool:
     return any(phrase in text for phrase in _REFUSALS)
 
 
-class Speaker:
+class ChatModel:
     def __init__(self, model: Any, chat_format: ChatFormat) -> None:
         self.model = model
         self._format = chat_format
 
-    def say(
+    def replies(
         self, chats: Sequence[Chat], tokens: int, generate: Callable[..., Any] | None = None
     ) -> list[str]:
         """`generate` stands in for the model's own."""
 
-        def replies(ids: torch.Tensor, **options: Any) -> list[str]:
+        def decoded(ids: torch.Tensor, **options: Any) -> list[str]:
             output = (generate or self.model.generate)(ids, max_new_tokens=tokens, **options)
             return [
                 self._format.tokens.text(r, specials=False) for r in output[:, ids.shape[1] :].cpu()
             ]
 
-        return self._batched(chats, tokens, replies)
+        return self._batched(chats, tokens, decoded)
 
     def agreement(self, questions: Sequence[Chat]) -> np.ndarray:
         """The log odds that a reply opens with yes and not no. Small models may say neither."""
@@ -57,7 +57,7 @@ class Speaker:
         return np.array(self._batched(questions, 1, answers))
 
     @torch.no_grad()
-    def surprise(self, chat: Chat) -> float:
+    def log_perplexity(self, chat: Chat) -> float:
         """The log perplexity of a chat's scanned tokens."""
         prompt = self._prompt(chat, 0)
         ids = torch.from_numpy(prompt.ids).to(self.model.device)

@@ -8,6 +8,7 @@ from typing import Annotated
 from typer import Option
 
 from guardgen.cli import options
+from guardgen.cli.loading import Loader
 from guardgen.errors import InputError
 from guardgen.runtime.extras import require
 from guardgen.runtime.progress import console
@@ -15,6 +16,7 @@ from guardgen.server.settings import KEY_VARIABLE, Settings
 
 
 def serve(
+    loader: Loader,
     model: options.Model = None,
     bundle: options.BundleName = None,
     detector: options.Detector = None,
@@ -32,6 +34,9 @@ def serve(
     audit_text: Annotated[
         bool, Option("--audit-text", help="Keep the prompts' text in the audit log.")
     ] = False,
+    allow_media: Annotated[
+        bool, Option("--allow-media", help="For LiteLLM: pass images and files, which go unread.")
+    ] = False,
     host: Annotated[str, Option(help=f"Any but loopback needs {KEY_VARIABLE}.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
     max_body_bytes: Annotated[int, Option(help="Of a request.")] = Settings.max_body_bytes,
@@ -43,7 +48,7 @@ def serve(
     """Serve a guarded model behind OpenAI's API. Set GUARDGEN_API_KEY to require a key."""
     settings = Settings(
         os.environ.get(KEY_VARIABLE), trust_system, show_verdicts, max_body_bytes,
-        max_prompt_tokens, max_new_tokens, max_batch, max_queue,
+        max_prompt_tokens, max_new_tokens, max_batch, max_queue, allow_media=allow_media,
     )  # fmt: skip
     settings.check_address(host)
     options.check_action(action)
@@ -57,7 +62,7 @@ def serve(
     chosen = {"action": action, "system_prompt": system_prompt}
     chosen |= {} if refusal is None else {"refusal": refusal}
     log = audit_log and AuditLog(audit_log, text=audit_text)
-    guarded = options.load_guarded(model, bundle, detector, threshold, audit_log=log, **chosen)
+    guarded = loader.guarded(model, bundle, detector, threshold, audit_log=log, **chosen)
     config = uvicorn.Config(
         create_app(guarded, **vars(settings)), log_level="warning", access_log=False, lifespan="on"
     )

@@ -7,8 +7,10 @@ from typing import Annotated
 
 from typer import Option
 
+from guardgen.bundle.manifest import DEFAULT_DETECTOR
 from guardgen.cli import options
 from guardgen.cli.display import show
+from guardgen.cli.loading import Loader, detector_names
 from guardgen.data.records import Columns, read_prompts
 from guardgen.errors import InputError
 from guardgen.evaluation.report import Report
@@ -33,9 +35,13 @@ _SPARE_TOKENS = 160  # for the template and the reply
 
 
 def bench(
+    loader: Loader,
     model: options.Model = None,
     bundle: options.BundleNames = None,
     detector: options.Detectors = None,
+    random_model: Annotated[
+        str | None, Option(help="Random weights, in the shape of llama-1b, llama-8b or llama-70b.")
+    ] = None,
     suite: Annotated[
         list[Suite] | None,
         Option(help="What to measure; repeat it.", show_default="first-token, reply and delay"),
@@ -59,13 +65,27 @@ def bench(
     import torch
 
     from guardgen.bench import bulk, generating, processes, workload
-    from guardgen.hf.blocks import context_length
+    from guardgen.bench.random_model import random_guards
     from guardgen.training.train import Plan
 
     plan = Plan(size=size)
-    guards = options.load_guards(model, bundle, detector)
+    if random_model is None:
+        guards = loader.guards(model, bundle, detector)
+    elif (
+        model
+        or bundle
+        or any(loader.reading.values())
+        or {Suite.cli, Suite.server} & {*(suite or ())}
+    ):
+        raise InputError(
+            "A random model has no files and its own template. Leave out --model, --bundle, "
+            "--layers, --template-option, and the suites cli and server."
+        )
+    else:
+        names = detector_names(detector) or [DEFAULT_DETECTOR]
+        guards = random_guards(random_model, names, loader.dtype.value, loader.device_map)
     first = next(iter(guards.values()))
-    room = max(32, context_length(first.unguarded_model) - _SPARE_TOKENS)
+    room = max(32, first.runner.guard.limit - _SPARE_TOKENS)
     if any(tokens > room for tokens, _ in asked):
         raise InputError(f"This model's context leaves room for prompts of {room} tokens.")
     shapes = asked or list(dict.fromkeys((min(tokens, room), batch) for tokens, batch in _SHAPES))
