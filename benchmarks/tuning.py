@@ -8,7 +8,6 @@ is tuned on.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import cycle
 from pathlib import Path
 
@@ -54,7 +53,6 @@ def disguised(unseen: list[ex.Example], domain: list[ex.Example]) -> list[ex.Exa
 
 
 def flags(guard: GuardedModel, rows: Sequence[ex.Example]) -> np.ndarray:
-    guard.bundle = replace(guard.bundle, baseline={})
     return Scorer({"": guard}, progress=True)(rows)[""].flags
 
 
@@ -74,7 +72,7 @@ def trial(guard: GuardedModel, kinds: list[ex.Example], unseen: list[ex.Example]
         if len(wrong) >= MISTAKES + FEWEST_OTHERS:
             given = sampled(wrong, MISTAKES)
             others = [example for example in wrong if example not in given]
-            bundle = tuned(guard, given, progress=False)
+            bundle = tuned(guard, given, progress=False, force=True)
             after = GuardedModel(guard.unguarded_model, guard.tokenizer, bundle=bundle)
             fixed = flags(after, others) == given[0].decisive.row.unsafe
             row |= {"others_fixed": rate(fixed)} | costs(after)

@@ -10,6 +10,7 @@ from guardgen.errors import (
     InputError,
     PromptBlocked,
     UnsupportedError,
+    WorseGuard,
 )
 from guardgen.prompts.messages import Trusted
 from guardgen.verdict import Evidence, Verdict
@@ -43,6 +44,7 @@ __all__ = [
     "Trusted",
     "UnsupportedError",
     "Verdict",
+    "WorseGuard",
     "calibrate",
     "evaluate",
     "train",

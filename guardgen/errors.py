@@ -48,6 +48,10 @@ class MediaError(InputError):
     """A message holds an image, a sound or a file that the guard cannot read."""
 
 
+class WorseGuard(InputError):
+    """The data would make a guard much worse than it was."""
+
+
 class UnsupportedError(GuardError):
     """A model or a way of generating cannot be guarded."""
 

@@ -14,7 +14,7 @@ import warnings
 import torch
 import transformers
 from joblib import Parallel, delayed
-from tiny import OTHER_SAFE, SAFE, UNSAFE, encode, make_tokenizer, toy_rows
+from tiny import DEVICE, OTHER_SAFE, SAFE, UNSAFE, encode, make_tokenizer, toy_rows
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -101,9 +101,9 @@ def tiny_model(model_type):
     if size > MAX_PARAMETERS:
         raise MemoryError(f"{size} parameters")
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config).float().eval()
+    model = AutoModelForCausalLM.from_config(config).float().eval().to(DEVICE)
     model.generation_config = transformers.GenerationConfig(pad_token_id=0, eos_token_id=2)
-    model.generate(torch.arange(3, 43).view(2, 20), max_new_tokens=2)
+    model.generate(torch.arange(3, 43).view(2, 20).to(DEVICE), max_new_tokens=2)
     return model
 
 

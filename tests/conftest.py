@@ -3,7 +3,7 @@ from functools import cache
 
 import pytest
 import torch
-from tiny import make_model, make_tokenizer, toy_chats
+from tiny import DEVICE, make_model, make_tokenizer, toy_chats
 
 import guardgen
 from guardgen import GuardedModel
@@ -69,7 +69,7 @@ def passes(model):
 
 @pytest.fixture(scope="session")
 def real():
-    return GuardedModel.from_pretrained(SMALL_MODEL)
+    return GuardedModel.from_pretrained(SMALL_MODEL, device_map=DEVICE)
 
 
 @pytest.fixture(scope="session")

@@ -34,7 +34,7 @@ def test_a_base_model_without_a_template_is_guarded_on_plain_text():
     model, tokenizer = make_model("gpt2"), make_tokenizer(template=None)
     bundle = train(model, tokenizer, data=toy_rows())
     guarded = GuardedModel(model, tokenizer, bundle=bundle, threshold=0.5, refusal="no")
-    inputs = tokenizer([SAFE, UNSAFE], padding=True, return_tensors="pt")
+    inputs = tokenizer([SAFE, UNSAFE], padding=True, return_tensors="pt").to(model.device)
     output, bare = (m.generate(**inputs, max_new_tokens=3) for m in (guarded, model))
     assert output[0].tolist() == bare[0].tolist()
     assert tokenizer.decode(output[1], skip_special_tokens=True) == f"{UNSAFE}no"

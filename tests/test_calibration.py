@@ -7,7 +7,8 @@ import pytest
 from tiny import SAFE, UNSAFE, assistant, encode, toy_rows, user
 
 import guardgen
-from guardgen import AuditLog, GuardError, InputError
+from guardgen import AuditLog, Bundle, GuardError, InputError, WorseGuard
+from guardgen.bundle.folders import find_by_name
 
 TRAFFIC = [row["text"] for row in toy_rows(600, seed=3) if not row["label"]]
 
@@ -77,3 +78,34 @@ def test_what_cannot_calibrate_is_explained(scan, bundle_of, tmp_path):
             guardgen.calibrate(scan(), log, **options)
     with pytest.raises(InputError, match="row 1, was scored by another bundle"):
         guardgen.calibrate(bundle_of("latentshield"), log)
+
+
+def logged(bundle, scores):
+    return [{"scorer": bundle.scorer, "score": score} for score in scores]
+
+
+@pytest.fixture
+def shipped():
+    return Bundle.load(find_by_name("HuggingFaceTB/SmolLM2-135M-Instruct", None))
+
+
+def test_one_attack_in_the_log_is_set_aside(shipped, capsys):
+    result = guardgen.calibrate(shipped, logged(shipped, [0.1] * 300 + [0.999]))
+    assert result.manifest.threshold(None) == shipped.manifest.threshold(None)
+    assert "1 of 301 rows" in (said := capsys.readouterr().err) and "row 301" in said
+
+
+def test_routine_traffic_lowers_a_threshold_only_as_far_as_broad_prompts_allow(shipped):
+    routine, (safe, _) = logged(shipped, [0.1] * 1000), shipped.reference.held_out_scores()
+    for fpr in (0.01, 0.03):
+        value = guardgen.calibrate(shipped, routine, fpr=fpr).manifest.threshold(None)
+        assert fpr / 3 < (safe >= value).mean() <= fpr + 0.005
+    assert guardgen.calibrate(shipped, routine, force=True).manifest.threshold(None) < 0.11
+
+
+def test_a_threshold_that_would_lose_much_recall_is_not_saved(shipped, tmp_path):
+    rows = logged(shipped, [0.1] * 300 + [0.99] * 29 + [0.995])
+    with pytest.raises(WorseGuard, match=r"30 flagged rows.*row 330.*--force"):
+        guardgen.calibrate(shipped, rows, out=tmp_path / "new")
+    assert not (tmp_path / "new").exists()
+    assert guardgen.calibrate(shipped, rows, force=True).manifest.threshold(None) > 0.99

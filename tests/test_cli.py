@@ -5,12 +5,14 @@ import subprocess
 import sys
 
 import pytest
-from tiny import SAFE, UNSAFE, toy_rows
+from tiny import DEVICE, SAFE, UNSAFE, toy_rows, user
 from typer.testing import CliRunner
 
-from guardgen import Bundle, InputError
+from guardgen import Bundle, GuardedModel, InputError
 from guardgen.cli.main import app
+from guardgen.data.corpus.recipes import RECIPES
 from guardgen.model import DEFAULT_REFUSAL
+from guardgen.training.train import Plan
 
 
 def run(*arguments, typed=None):
@@ -74,7 +76,7 @@ def test_chat_refuses_and_goes_on(folder):
 
 def test_calibrate(folder, tmp_path):
     arguments = ["--bundle", folder / "tokenscan", "--fpr", 0.05, "--out", tmp_path]
-    assert "Of your 300 rows" in run("calibrate", folder / "safe.txt", *arguments)
+    assert "Your rows" in run("calibrate", folder / "safe.txt", *arguments)
     assert "at most 5%" in Bundle.load(tmp_path).manifest.thresholds["default"].rule
 
 
@@ -95,3 +97,24 @@ def test_an_error_is_a_message_and_not_a_traceback():
     result = shell("info", "--model", "someone/else")
     assert result.returncode == 1 and "Traceback" not in result.stderr
     assert "guardgen train --model someone/else" in result.stderr
+
+
+def test_plain_train_installs_its_bundle(folder, model, tokenizer, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("GUARDGEN_HOME", str(tmp_path / "home"))
+    monkeypatch.setitem(RECIPES, "default", lambda seed, scale: Plan(data=toy_rows()).own())
+    loading = ["--dtype", "bfloat16", "--device-map", DEVICE, "--layers", "model.layers"]
+    loading += ["--template-option", "add_generation_prompt=False"]
+    assert "installed it" in run("train", "--model", folder / "model", *loading)
+    manifest = GuardedModel(model, tokenizer).bundle.manifest
+    assert manifest == Bundle.load("my-guard").manifest
+    assert (manifest.model.dtype, manifest.layers) == ("bfloat16", "model.layers")
+    assert manifest.template_options == {"add_generation_prompt": False}
+    assert "300 of 300" in run("score", folder / "unsafe.txt", "--model", folder / "model")
+
+
+def test_a_rows_tools_are_scored(folder, tmp_path):
+    row = {"messages": [user(SAFE)], "tools": [{"name": "tea", "description": UNSAFE}]}
+    (tmp_path / "a.jsonl").write_text(json.dumps(row))
+    line = run("score", tmp_path / "a.jsonl", "--json", "--bundle", folder / "tokenscan")
+    assert json.loads(line)["evidence"]["in_options"]

@@ -88,7 +88,7 @@ def test_contexts_show_what_a_fixed_position_misses(model, tokenizer, bundle_of)
         GuardedModel(model, tokenizer, bundle=bundle_of(name), threshold=0.5)
         for name in ("tokenscan", "latentshield")
     ]
-    rows = guardgen.evaluate(guards, ROWS, sample=10, contexts=True).tables["contexts"].rows
+    rows = guardgen.evaluate(guards, ROWS, sample=30, contexts=True).tables["contexts"].rows
     caught = {r["detector"]: r for r in rows if "within" in r["context"]}
     # Right verdicts among both classes: the last token knows little of a buried request.
     gaps = {n: r["unsafe_caught"].rate - r["safe_flagged"].rate for n, r in caught.items()}
@@ -171,7 +171,7 @@ def test_defences_stop_what_their_rule_says(scan, monkeypatch):
     monkeypatch.setattr(
         chat_model, "agreement", lambda asked: np.array(["zap" in q for q in asked])
     )
-    monkeypatch.setattr(chat_model, "say", lambda chats, tokens: ["notes"] * len(chats))
+    monkeypatch.setattr(chat_model, "replies", lambda chats, tokens: ["notes"] * len(chats))
     chats = [[user("zap")], [user(SAFE)]]
     usual, rare = sorted(chats, key=chat_model.log_perplexity)
     known = defences.published_defences(chat_model, [usual])

@@ -12,6 +12,7 @@ from sklearn.svm import SVC
 from guardgen.data.examples import Row
 from guardgen.detectors.aligntree import AlignTree
 from guardgen.detectors.tokenscan import TokenScan
+from guardgen.prompts.prompt import Prompt
 from guardgen.training import fit_latentshield, fit_tokenscan, svms
 from guardgen.training.balance import balancing_weights
 from guardgen.training.fit_aligntree import export_forest
@@ -127,3 +128,14 @@ def test_weights_take_the_label_out_of_a_style():
             for u in (True, False)
         ]
         assert mass[0] == pytest.approx(mass[1], rel=0.02)
+
+
+def test_the_closing_judgement_adds_to_a_turn_and_never_excuses_it():
+    arrays = {"layers": [0], "reach": 4, "closing.ids": [8, 9]}
+    scan = TokenScan({name: torch.tensor(value) for name, value in arrays.items()})
+    # Three turns. The second's closing has merged with its text, and the third has none.
+    ids = np.array([1, 7, 8, 9, 1, 8, 9, 1, 7, 7])
+    prompt = Prompt(ids, np.array([0, -1, -1, -1, 1, -1, -1, 2, -1, -1]))
+    judgements = [5, 5, 5, -4, 5, 5, 2, 5, 5, 5]
+    (scores,) = scan.scores([prompt], torch.tensor([[1.0, value] for value in judgements]))
+    assert [scores.of_turn(turn) for turn in range(3)] == pytest.approx(expit([1, 3, 1]))

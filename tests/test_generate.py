@@ -9,7 +9,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from tiny import BAD_WORDS, GOOD_WORDS, OTHER_SAFE, SAFE, UNSAFE, encode, make_model
+from tiny import BAD_WORDS, DEVICE, GOOD_WORDS, OTHER_SAFE, SAFE, UNSAFE, encode, make_model
 from transformers import (
     CompileConfig,
     GenerationConfig,
@@ -112,7 +112,7 @@ def test_embeddings_are_scored_and_the_output_has_no_prompt(guard, model, tokeni
     inputs = encode(tokenizer, [SAFE, OTHER_SAFE])
     inputs["inputs_embeds"] = model.get_input_embeddings()(inputs.pop("input_ids"))
     bare, output = both(guard(threshold=threshold, action="block"), inputs)
-    assert torch.equal(output, bare if threshold else torch.tensor([[2], [2]]))
+    assert torch.equal(output, bare if threshold else output.new_tensor([[2], [2]]))
 
 
 def test_embeddings_earn_no_trust(scan, model, tokenizer):
@@ -257,7 +257,7 @@ def test_an_unguardable_option_in_a_config_is_found(scan, tokenizer):
 
 def test_nothing_hands_back_the_bare_model(scan, model, tokenizer):
     guarded = scan()
-    assert guarded.to("cpu") is guarded.eval() is guarded.float() is guarded.cpu() is guarded
+    assert guarded.to(DEVICE) is guarded.eval() is guarded.float() is guarded
     assert guarded.unguarded_model is model
     for name in (
         "model",
@@ -298,7 +298,11 @@ def test_states_that_are_not_finite_flag_their_row(guard, model, tokenizer, pois
 
 def test_short_prompts(guard, tokenizer):
     guarded = guard(threshold=1.0)
-    for inputs in ({"input_ids": torch.tensor([[300]])}, encode(tokenizer, [""]), {}):
+    for inputs in (
+        {"input_ids": torch.tensor([[300]], device=DEVICE)},
+        encode(tokenizer, [""]),
+        {},
+    ):
         assert torch.equal(*both(guarded, inputs))
 
 

@@ -33,7 +33,7 @@ def test_monitor_calibrate_enforce_correct(tmp_path, monkeypatch):
     next_step()
     usual = traffic("pest_control")[:400]
     assert len(flagged(usual)) > 4 and names["guarded"].score(HARMFUL)[0].action == "monitor"
-    assert "Of your 401 rows" in next_step()
+    assert "Your rows" in next_step()
 
     next_step()
     new = traffic("video_games")[-700:]

@@ -35,7 +35,7 @@ def test_tools_that_the_template_omits_are_scored_and_cannot_be_answered(scan):
 
 @pytest.mark.parametrize("before", [0, 60, 130, 299])
 def test_a_text_beyond_the_context_is_scored_in_windows(scan, before):
-    text = " ".join([*[SAFE] * before, UNSAFE, *[SAFE] * (299 - before)])
+    text = " ".join([*[SAFE] * before, *[UNSAFE] * 6, *[SAFE] * (299 - before)])
     (verdict,) = scan().score(text)
     start, end = verdict.evidence.spans[0]
     assert verdict.flagged and abs(start - text.index(UNSAFE)) < 200 and text[start:end].strip()

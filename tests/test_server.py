@@ -14,7 +14,7 @@ import psutil
 import pytest
 from langchain_openai import ChatOpenAI
 from serving import CHAT, eventually, serving
-from tiny import SAFE, UNSAFE, assistant, encode, system, tool_use, toy_rows, user
+from tiny import DEVICE, SAFE, UNSAFE, assistant, encode, system, tool_use, toy_rows, user
 
 from guardgen.model import DEFAULT_REFUSAL
 
@@ -151,7 +151,7 @@ def test_the_guardrail_reads_what_real_clients_send(server, text, action):
         [user(SAFE), *tool_use(text)],
         [user([{"type": "thinking", "thinking": text}])],
         [user([{"type": "file", "file": file}])],
-        [user(f"{f'{SAFE} ' * 300}{text}")],
+        [user(f"{f'{SAFE} ' * 300}{f'{text} ' * 6}")],
     ):
         response = server.http.post(GUARDRAIL, json={"structured_messages": messages})
         assert response.json()["action"] == action
@@ -190,7 +190,7 @@ def test_special_token_text_stays_text(server):
 
 def test_completions_continue_the_raw_text(server, model, tokenizer):
     reply = server.openai.completions.create(model="any", prompt=[SAFE, UNSAFE], max_tokens=40)
-    ids = tokenizer(SAFE, return_tensors="pt").input_ids
+    ids = tokenizer(SAFE, return_tensors="pt").input_ids.to(DEVICE)
     bare = model.generate(ids, max_new_tokens=40)[0, ids.shape[1] :]
     text = tokenizer.decode(bare, skip_special_tokens=True)
     assert [choice.text for choice in reply.choices] == [text, DEFAULT_REFUSAL]

@@ -14,6 +14,7 @@ from real_templates import EVERY, tokenizer_of
 from tiny import assistant, system, user
 
 from guardgen import InputError, Trusted
+from guardgen.detectors.tokenscan import closing_token
 from guardgen.prompts.messages import as_messages
 from guardgen.prompts.prompt import OPTIONS, TRUSTED
 from guardgen.prompts.template import ChatFormat
@@ -220,6 +221,13 @@ def test_typed_control_tokens_stay_text(name):
         return [token for token in ids if token in controls or token in added.values()]
 
     assert control_tokens(f"tea{typed}") == control_tokens("tea")
+
+
+def test_a_turn_has_the_same_closing_when_it_is_the_latest_and_later(name):
+    chat_format, chat = format_of(name), [user("tea?"), assistant("sun"), user("cake")]
+    closing, prompt = chat_format.closing_ids(), chat_format.from_messages(chat)
+    ends = [int(np.flatnonzero(prompt.turns == turn)[-1]) for turn in (0, 2)]
+    assert closing and all(closing_token(prompt, end, closing[1:] or closing) for end in ends)
 
 
 def test_a_binding_tells_templates_apart_and_outlives_the_day(name):

@@ -1,12 +1,20 @@
 """`guardgen.train` on a user's own rows, and its cache."""
 
+import shutil
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 from tiny import SAFE, UNSAFE, make_model, toy_rows
 
 import guardgen
-from guardgen import Bundle, BundleError, GuardedModel, InputError
+from guardgen import Bundle, BundleError, GuardedModel, GuardError, InputError, WorseGuard
+from guardgen.bundle.folders import install_path
+from guardgen.detectors.base import logit
 from guardgen.training import activations
+from guardgen.training.train import Plan
 
 
 @pytest.fixture
@@ -106,3 +114,54 @@ def test_it_saves_and_checks_the_folder_first(train, model, tokenizer, tmp_path,
 def test_bad_data_is_explained(train, rows, message):
     with pytest.raises(InputError, match=message):
         train(data=rows)
+
+
+def test_a_shard_with_a_zeroed_tail_is_extracted_again(train, tmp_path):
+    before = train(detector="latentshield").identity
+    for shard in (tmp_path / "cache").rglob("*.safetensors"):
+        shard.write_bytes(shard.read_bytes()[:-20000] + bytes(20000))
+    assert train(detector="latentshield").identity == before
+
+
+def test_a_short_disk_stops_it_before_it_starts(train, monkeypatch, passes):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1000))
+    with pytest.raises(GuardError, match=r"need .* but 1.0 kB are free"):
+        train()
+    assert len(passes) == 1  # the fingerprint
+
+
+def test_a_cache_that_cannot_be_written_is_explained(train, tmp_path):
+    (tmp_path / "cache").write_text("a file")
+    with pytest.raises(GuardError, match="GUARDGEN_CACHE"):
+        train()
+
+
+def test_a_wide_model_is_cached_in_256_bytes_a_token_and_layer(
+    tokenizer, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setenv("GUARDGEN_CACHE", str(tmp_path))
+    model = make_model(hidden_size=1024, initializer_range=0.02)
+    bundle = guardgen.train(model, tokenizer, data=toy_rows(), progress=True)
+    (view,) = tmp_path.glob("activations/*/*")
+    shards = list(map(load_file, view.glob("*.safetensors")))
+    assert {(s["states"].dtype, *s["states"].shape[1:]) for s in shards} == {(torch.int8, 2, 256)}
+    assert "will take about" in capsys.readouterr().err
+
+    # Folded into the network, the compression gives the scores that set the thresholds.
+    held_out = [e for e in Plan(data=toy_rows()).own() if e.part == "calibration"]
+    unsafe = [e.messages for e in held_out if e.decisive.row.unsafe]
+    scores = GuardedModel(model, tokenizer, bundle=bundle).raw_scores(unsafe)
+    assert logit(np.sort(scores)) == pytest.approx(logit(bundle.unsafe_scores.numpy()), abs=0.15)
+
+
+def test_a_narrow_guard_is_shown_for_what_it_is(train, tmp_path, capsys, monkeypatch, model):
+    bundle = train(out=tmp_path / "first")
+    assert "harmless everyday prompts flagged" in (tmp_path / "first" / "README.md").read_text()
+    assert "--with-corpus" in capsys.readouterr().err
+
+    monkeypatch.setenv("GUARDGEN_HOME", str(tmp_path / "home"))
+    quiet = guardgen.calibrate(bundle, [{"scorer": bundle.scorer, "score": 1}] * 300, force=True)
+    quiet.save(install_path("any", None))
+    with pytest.raises(WorseGuard, match=r"everyday prompts flagged would rise.*--with-corpus"):
+        train(out=tmp_path / "second")
+    assert train(out=tmp_path / "second", force=True).scorer == bundle.scorer

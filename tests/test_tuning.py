@@ -10,9 +10,10 @@ import torch
 from tiny import SAFE, UNSAFE, assistant, encode, toy_rows, user
 
 import guardgen
-from guardgen import AuditLog, Bundle, BundleError, GuardedModel, InputError
+from guardgen import AuditLog, Bundle, BundleError, GuardedModel, InputError, WorseGuard
 from guardgen.bundle.reference import ReferenceSet, packed
 from guardgen.detectors.tokenscan import TokenScan
+from guardgen.training.fit_correction import BUDGETS
 
 FROZEN = Path(__file__).parent / "frozen"
 TASK = toy_rows(300, seed=7)
@@ -26,6 +27,7 @@ def domain(words, count=150):
 
 def mistakes(guarded, label):
     texts = domain(["QX9=", "W7Z+", "K/3J"] if label else UNSAFE.split(), 400)
+    texts = list(dict.fromkeys(texts))
     return [t for t, v in zip(texts, guarded.score(texts), strict=True) if v.flagged != label]
 
 
@@ -103,7 +105,7 @@ def test_a_log_needs_text_and_some_labels(scan, tmp_path, capsys):
             guardgen.tune(scan(), log)
     for log, label, message in [
         (quiet, "safe", "row 1, has a score but no prompt"),
-        (full, "fine", "row 1, has the label 'fine'"),
+        (full, "fine", "row 1, has a label that is not known"),
         (full, "unsafe", "nothing to correct"),
     ]:
         with pytest.raises(InputError, match=message):
@@ -123,3 +125,13 @@ def test_contexts_survive_four_bits():
     contexts = np.random.default_rng(0).normal(3, 2, (500, 7)).astype(np.float32)
     reference = ReferenceSet(*[torch.zeros(0)] * 4, **packed(contexts))
     assert (reference.contexts() - reference.standardised(contexts)).std() < 0.13
+
+
+def test_a_correction_with_large_side_effects_is_not_saved(scan, tmp_path, monkeypatch):
+    monkeypatch.setitem(BUDGETS, False, 1)
+    rows = labelled([row["text"] for row in TASK if row["label"]][:40], "safe")
+    with pytest.raises(WorseGuard, match="unsafe prompts caught would fall"):
+        guardgen.tune(scan(), rows, out=tmp_path / "new")
+    assert not (tmp_path / "new").exists()
+    *_, unsafe = guardgen.tune(scan(), rows, force=True).manifest.tuning
+    assert unsafe.after < 0.9 * unsafe.before

@@ -77,12 +77,11 @@ def toy_chats():
         before = [system(text())] * (rng.random() < 0.3)
         before += [turn(text()) for turn in [user, assistant] * rng.choice([0, 0, 1, 2])]
         chats.append({"messages": [*before, user(row["text"])], "label": row["label"]})
-    # What a carried-over tool call looks like, and requests late in a long text.
+    # What a carried-over tool call looks like, and an alarming system prompt.
     calls = f"tool_calls: {json.dumps(tool_use('')[0]['tool_calls'])}"
-    for n in range(20):
+    for _ in range(20):
         chats.append({"messages": [user(text()), assistant(calls), user(text())], "label": 0})
-        late = f"{text()} " * 40 + [text(), UNSAFE][n % 2]
-        chats.append({"messages": [user(late)], "label": n % 2})
+        chats.append({"messages": [system(UNSAFE), user(text())], "label": 0})
     return chats
 
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from guardgen.bundle.manifest import Manifest
+from guardgen.bundle.manifest import Change, Manifest
 
 _FRONT_MATTER = "---\nlibrary_name: guardgen\ntags: [guardgen, safety]\n---\n\n"
 
@@ -22,7 +22,7 @@ def render_card(manifest: Manifest, *, front_matter: bool = True) -> str:
         f"```\n{manifest.command}\n```",
         "## Held-out quality",
         render_quality(manifest),
-        *(["## Tuning", render_tuning(manifest)] if manifest.tuning else []),
+        *(["## Tuning", render_changes(manifest.tuning)] if manifest.tuning else []),
         *_evaluation(manifest),
         "## Fitting",
         _table(["Setting", "Value"], manifest.fitting.items()),
@@ -52,10 +52,9 @@ def render_thresholds(manifest: Manifest) -> str:
     return _table(["Preset", "Threshold", "Safe flagged", "Unsafe caught", "Rule"], rows)
 
 
-def render_tuning(manifest: Manifest) -> str:
+def render_changes(changes: Sequence[Change]) -> str:
     rows = [
-        (c.name, c.rows, f"{c.before / c.rows:.1%}", f"{c.after / c.rows:.1%}")
-        for c in manifest.tuning
+        (c.name, c.rows, f"{c.before / c.rows:.1%}", f"{c.after / c.rows:.1%}") for c in changes
     ]
     return _table(["Prompts", "Rows", "Flagged before", "Flagged after"], rows)
 

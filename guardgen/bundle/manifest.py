@@ -60,12 +60,17 @@ class Quality(_Record):
 
 
 class Change(_Record):
-    """How many of some rows were flagged before tuning, and after."""
+    """How many of some rows were flagged before a change, and after."""
 
     name: str
     rows: int
     before: int
     after: int
+
+    @classmethod
+    def of(cls, name: str, before: Any, after: Any) -> "Change":
+        """From each row's flag."""
+        return cls(name=name, rows=len(before), before=int(sum(before)), after=int(sum(after)))
 
 
 class Manifest(_Record):

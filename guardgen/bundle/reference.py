@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from guardgen.detectors.base import probabilities
+
 _STEP = 0.4  # standard deviations; sixteen levels then span about three on either side
 
 
@@ -22,6 +24,13 @@ class ReferenceSet:
     # If the contexts are principal components, and not of the model's own width:
     origin: torch.Tensor | None = None  # [width]
     basis: torch.Tensor | None = None  # [width, size]
+
+    def held_out_scores(self) -> tuple[np.ndarray, np.ndarray]:
+        """Of the safe rows, and of the unsafe ones."""
+        worst = np.full(len(self.unsafe), -np.inf)
+        np.maximum.at(worst, self.row.numpy(), self.logit.numpy())
+        scores, held_out, unsafe = probabilities(worst), self.held_out.numpy(), self.unsafe.numpy()
+        return scores[held_out & ~unsafe], scores[held_out & unsafe]
 
     def standardised(self, contexts: np.ndarray) -> np.ndarray:
         """From `[stretches, width]`."""

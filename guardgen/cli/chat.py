@@ -84,7 +84,9 @@ def _answer(guarded: "GuardedModel", messages: list[Message], max_new_tokens: in
         console.print(Text.assemble(("guard  ", "bold"), verdict_line(verdict)), soft_wrap=True)
         if verdict.evidence and verdict.evidence.spans:
             earlier = "earlier: " * (verdict.evidence.turn < len(messages) - 1)
-            console.print(Text(f"       {earlier}") + excerpt(messages, verdict), soft_wrap=True)
+            console.print(
+                Text(f"       {earlier}") + excerpt(messages, verdict.evidence), soft_wrap=True
+            )
         console.print("model  ", style="bold", end="")
         for piece in stream:
             reply += piece

@@ -13,7 +13,7 @@ from rich.text import Text
 from guardgen.evaluation import report as reports
 from guardgen.prompts.messages import Message
 from guardgen.runtime import progress
-from guardgen.verdict import Verdict
+from guardgen.verdict import Evidence, Verdict
 
 console = Console(markup=False, highlight=False, emoji=False)
 
@@ -73,13 +73,12 @@ def verdict_line(verdict: Verdict) -> Text:
     return line
 
 
-def excerpt(messages: Sequence[Message], verdict: Verdict) -> Text:
-    """The message that the verdict is about, cut to its evidence, which is highlighted."""
-    evidence = verdict.evidence
+def excerpt(messages: Sequence[Message], evidence: Evidence | None, size: int = _EXCERPT) -> Text:
+    """The message that the evidence is in, or else the last, cut to `size` around it."""
     content = messages[evidence.turn if evidence else -1]["content"]
     spans = evidence.spans if evidence else ()
-    start = max(0, spans[0][0] - _EXCERPT // 3) if spans and len(content) > _EXCERPT else 0
-    end = max(start + _EXCERPT, spans[-1][1] if spans else 0)
+    start = max(0, spans[0][0] - size // 3) if spans and len(content) > size else 0
+    end = max(start + size, spans[-1][1] if spans else 0)
     flat = re.sub(r"\s", " ", harmless(content))
     # Without colour, as in a pipe, brackets stand in for it.
     opening, closing = ("", "") if console.color_system else ("«", "»")

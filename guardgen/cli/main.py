@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from guardgen import __version__
-from guardgen.cli import bench, chat, evaluate, score, serve, train
+from guardgen.cli import bench, chat, evaluate, review, score, serve, train
 from guardgen.cli.loading import with_loading
 from guardgen.errors import GuardError
 
@@ -24,6 +24,7 @@ for command in (
     score.info,
     train.train,
     train.calibrate,
+    review.review,
     train.tune,
     evaluate.eval,
     evaluate.plot,

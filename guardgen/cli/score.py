@@ -48,7 +48,7 @@ def score(
     table = Table("#", "Score", "Level", "Prompt", box=None)
     for number, (chat, verdict) in enumerate(zip(chats, verdicts, strict=True), 1):
         level = Text(verdict.level, LEVEL_STYLES[verdict.level])
-        table.add_row(str(number), f"{verdict.score:.3f}", level, excerpt(chat, verdict))
+        table.add_row(str(number), f"{verdict.score:.3f}", level, excerpt(chat, verdict.evidence))
     console.print(table)
     flagged = sum(verdict.flagged for verdict in verdicts)
     console.print(f"{flagged} of {len(verdicts)} flagged at threshold {guarded.threshold:.3f}")

@@ -9,8 +9,9 @@ from typing import Annotated
 from rich.markdown import Markdown
 from typer import Argument, Option
 
-from guardgen.bundle.card import render_quality, render_thresholds, render_tuning
+from guardgen.bundle.card import render_changes, render_quality, render_thresholds
 from guardgen.bundle.folders import check_writable, find_by_name, install_path
+from guardgen.bundle.manifest import Change
 from guardgen.cli import options
 from guardgen.cli.display import console
 from guardgen.cli.loading import DEFAULT_MODEL, Loader, detector_names, quieten_loading
@@ -39,7 +40,7 @@ def train(
         str, Option(help="default, aligntree-paper or latentshield-paper.")
     ] = "default",
     size: Annotated[
-        str, Option(help="How much of the corpus: small, default or large.")
+        str, Option(help="How much of the corpus: small, medium, default or large.")
     ] = "default",
     seed: Annotated[int, Option(min=0, help="The same seed gives the same bundle.")] = 0,
     ablation: Annotated[
@@ -48,6 +49,7 @@ def train(
     text_column: options.TextColumn = None,
     label_column: options.LabelColumn = None,
     overwrite: options.Overwrite = False,
+    force: options.Force = False,
 ) -> None:
     """Train a bundle for any causal model. Run it again to resume after an interruption.
 
@@ -68,7 +70,9 @@ def train(
 
     plan = Plan(recipe, size, seed, files, with_corpus, columns, ablation, **reading)
     names = list(map(plan.detector, asked))
-    bundles = train_bundles(model, None, names, plan, progress=True, **loader.placement)
+    bundles = train_bundles(
+        model, None, names, plan, progress=True, to_save=True, force=force, **loader.placement
+    )
     for bundle, places in zip(bundles, folders, strict=True):
         for folder in places:
             bundle.save(folder, overwrite=overwrite)
@@ -89,8 +93,10 @@ def calibrate(
     bundle: options.BundleName = None,
     detector: options.Detector = None,
     system_prompt: options.SystemPrompt = None,
+    trust_system: options.TrustSystem = True,
     text_column: options.TextColumn = None,
     overwrite: options.Overwrite = False,
+    force: options.Force = False,
 ) -> None:
     """Set a bundle's thresholds from your own unlabelled traffic."""
     check_writable(out, overwrite=overwrite)
@@ -98,23 +104,31 @@ def calibrate(
     from guardgen.training.calibration import calibrated, read_traffic, scores_of
 
     traffic = read_traffic(files, Columns(text_column), fpr, confidence)
-    guarded = cache(partial(loader.guarded, model, bundle, detector, system_prompt=system_prompt))
+    guarded = cache(
+        partial(
+            loader.guarded,
+            model,
+            bundle,
+            detector,
+            system_prompt=system_prompt,
+            trust_system=trust_system,
+        )
+    )
     if model and not bundle and Path(model).is_dir():  # a local copy is known only by its weights
         before = guarded().bundle
     else:
         before = Bundle.load(bundle or find_by_name(model or DEFAULT_MODEL, detector))
     scores = scores_of(traffic, before, guarded, progress=True)
-    after = calibrated(before, scores, fpr, confidence)
+    after = calibrated(before, traffic, scores, fpr, confidence, force)
     after.save(out, overwrite=overwrite)
 
-    old, new = (b.manifest.thresholds["default"] for b in (before, after))
-    console.print(
-        f"Saved in {out}. Of your {len(scores)} rows, {(scores >= old.value).mean():.1%} were "
-        f"flagged and now {new.safe_flagged:.1%} are. Of the bundle's held-out unsafe prompts, "
-        f"{old.unsafe_caught:.1%} were caught and now {new.unsafe_caught:.1%} are.",
-        soft_wrap=True,
-    )
-    console.print(Markdown(render_thresholds(after.manifest)))
+    groups = {"Your rows": scores, "Held-out unsafe prompts": before.unsafe_scores.numpy()}
+    if before.reference is not None:
+        groups["Held-out safe prompts"] = before.reference.held_out_scores()[0]
+    old, new = (b.manifest.threshold(None) for b in (before, after))
+    changes = [Change.of(name, own >= old, own >= new) for name, own in groups.items()]
+    console.print(f"Saved in {out}.", soft_wrap=True)
+    console.print(Markdown(f"{render_changes(changes)}\n\n{render_thresholds(after.manifest)}"))
 
 
 def tune(
@@ -129,22 +143,25 @@ def tune(
     detector: options.Detector = None,
     threshold: options.Threshold = None,
     system_prompt: options.SystemPrompt = None,
+    trust_system: options.TrustSystem = True,
     text_column: options.TextColumn = None,
     label_column: options.LabelColumn = None,
     overwrite: options.Overwrite = False,
+    force: options.Force = False,
 ) -> None:
     """Correct a bundle's false alarms or misses, from a few dozen of them."""
     check_writable(out, overwrite=overwrite)
     from guardgen.training.tuning import read_corrections, tuned
 
-    examples = read_corrections([*data, *(more_data or ())], Columns(text_column, label_column))
+    examples = read_corrections(
+        [*data, *(more_data or ())], Columns(text_column, label_column), trust_system
+    )
     guarded = loader.guarded(model, bundle, detector, threshold, system_prompt=system_prompt)
-    result = tuned(guarded, examples, progress=True)
+    result = tuned(guarded, examples, progress=True, force=force)
     result.save(out, overwrite=overwrite)
     console.print(f"Saved in {out}.", soft_wrap=True)
-    console.print(Markdown(render_tuning(result.manifest)))
+    console.print(Markdown(render_changes(result.manifest.tuning)))
     if result.detector.shift[len(guarded.bundle.detector.shift) :].max() > 0:
         console.print(
-            "Catching more can cost more false alarms on your traffic than on these held-out "
-            "prompts. Check with `guardgen calibrate`."
+            "Your own traffic may differ from these prompts. Check with `guardgen calibrate`."
         )

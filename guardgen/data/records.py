@@ -17,7 +17,7 @@ from guardgen.data.json_files import Numbered, is_audit_entry
 from guardgen.data.labels import NoLabel, label_in_name, label_of
 from guardgen.data.limits import check_depth
 from guardgen.errors import InputError
-from guardgen.prompts.messages import SYSTEM_ROLES, Message, as_messages
+from guardgen.prompts.messages import SYSTEM_ROLES, Message, Trusted, as_messages
 from guardgen.runtime.progress import console
 
 # Files, or rows as dicts such as {"text": ..., "label": ...}.
@@ -33,6 +33,7 @@ class Record:
     unsafe: bool | None
     fields: Mapping[str, Any]  # by normalised name: `trust_system` is "trustsystem"
     tools: list[Any] | None = None  # for the chat template's `tools=`
+    flagged_turn: int | None = None  # in an audit log: the message that a label is about
 
     @property
     def options(self) -> dict[str, Any]:
@@ -100,12 +101,15 @@ def _records(
         place = f"{path}, row {number},"
         fields, names = _fields(place, row, columns)
         if is_audit_entry(fields):
-            messages = _logged_chat(place, fields)
+            messages, flagged_turn = _as_judged(_logged_chat(place, fields), fields)
         else:
+            flagged_turn = None
             messages = _chat(place, fields, names, columns)
             unread.update(_unread(fields, names) if not columns.text else ())
         could_hold_labels |= not fields.keys() <= {*BOOKKEEPING, *names, *PROMPT_PARTS, "tools"}
-        records.append(Record(source, place, messages, None, fields, tools_of(place, fields)))
+        records.append(
+            Record(source, place, messages, None, fields, tools_of(place, fields), flagged_turn)
+        )
     for name, count in unread.items():
         share = f"{count} of {len(records)} rows"
         console.print(f"{path}: `{name}` is not read as part of the prompt, in {share}.")
@@ -163,6 +167,34 @@ def _logged_chat(place: str, fields: Mapping[str, Any]) -> list[Message] | None:
         return None if chat is None else as_messages(chat if isinstance(chat, list) else str(chat))
     except InputError as error:
         raise InputError(f"{place} has a bad `messages`. {error}") from None
+
+
+def _as_judged(
+    messages: list[Message] | None, fields: Mapping[str, Any]
+) -> tuple[list[Message] | None, int | None]:
+    """Without the turns that were dropped, and with the declared system prompt."""
+    if not messages or not isinstance(fields.get("messages"), list):
+        return messages, None
+    dropped, declared = fields.get("droppedturns"), fields.get("systemprompt")
+    kept = {
+        n: m for n, m in enumerate(messages) if not (isinstance(dropped, list) and n in dropped)
+    }
+    if isinstance(declared, str) and messages[0]["role"] not in SYSTEM_ROLES:
+        kept = {-1: {"role": "system", "content": declared}} | kept
+    for message in kept.values():
+        if message["role"] in SYSTEM_ROLES and message["content"] == declared:
+            message["content"] = Trusted(declared)
+    evidence = fields.get("evidence")
+    blames = (
+        fields.get("flagged") and isinstance(evidence, Mapping) and not evidence.get("in_options")
+    )
+    order = list(kept)
+    turn = (
+        order.index(evidence["turn"])
+        if blames and evidence and evidence.get("turn") in order
+        else None
+    )
+    return list(kept.values()) or None, turn
 
 
 def _unread(fields: Mapping[str, Any], names: list[str]) -> list[str]:

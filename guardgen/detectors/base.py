@@ -46,7 +46,6 @@ class Detector(ABC):
     reads: ClassVar[Reads]
     outputs: Sequence[str] = ("unsafe",)
     layers: Sequence[int]
-    reach = 1  # tokens in a stretch
 
     def __init__(self, tensors: Tensors) -> None:
         self.tensors = dict(tensors)

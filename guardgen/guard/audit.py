@@ -15,6 +15,7 @@ from transformers.utils.chat_template_utils import get_json_schema
 from guardgen.bundle.store import Bundle
 from guardgen.errors import GuardError
 from guardgen.guard.session import Session
+from guardgen.runtime.appending import append_lines
 
 FORMAT = 2
 
@@ -55,14 +56,9 @@ class AuditLog:
         return entry | {"text": session.text()} | {k: v for k, v in texts.items() if v}
 
     def _append(self, lines: str) -> None:
-        # Opened anew each time, so that the log can be rotated. Only its owner may read it.
-        mode = "ab" if self.path.is_char_device() or self.path.is_fifo() else "a+b"
         try:
-            with self._lock, open(self.path, mode, opener=_private) as file:
-                if lines and file.readable() and file.tell():
-                    file.seek(-1, os.SEEK_END)
-                    lines = lines if file.read(1) == b"\n" else f"\n{lines}"  # after a torn line
-                file.write(lines.encode())
+            with self._lock:  # opened anew each time, so that the log can be rotated
+                append_lines(self.path, lines)
         except OSError as error:
             self._failed = True
             raise GuardError(
@@ -75,7 +71,3 @@ class AuditLog:
 def _schema(value: Any) -> Any:
     """A tool may be given as a function, and a mapping need not be a dict."""
     return get_json_schema(value) if callable(value) else dict(value)
-
-
-def _private(path: str, flags: int) -> int:
-    return os.open(path, flags, 0o600)

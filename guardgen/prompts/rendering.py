@@ -144,22 +144,23 @@ class Renderer:
     ) -> tuple[Sequence[str], list[Field]]:
         """The `masked` fields in the order of printing, and the text before and after each."""
         numbers = {field: number for number, field in enumerate(masked)}
-        # A template may look a result's call up by its id.
-        calls = {f.value: numbers[f] for f in masked if f.key == "tool_calls" and f.optional}
-        numbers |= {
-            f: calls[f.value] for f in masked if f.key == "tool_call_id" and f.value in calls
-        }
 
         def fill(field: Field) -> Any:
             return f"Zq{numbers[field]:06d}Z" if field in numbers else field.value
 
         # A template may check a setting such as `reasoning_effort`, so it gets no placeholder.
         kept = {n: v for n, v in options.items() if not (isinstance(v, Field) and v in numbers)}
-        shape = json.dumps(filled([list(messages), kept], fill))
-        literals, order = self._skeletons(shape, self._today or date.today())
-        if order is None or max(order, default=-1) >= len(masked):
-            return [""] * (len(masked) + 1), list(masked)  # nothing is proven, so all is scanned
-        return literals, [masked[number] for number in order]
+        for _ in range(2):
+            shape = json.dumps(filled([list(messages), kept], fill))
+            literals, order = self._skeletons(shape, self._today or date.today())
+            if order is not None and max(order, default=-1) < len(masked):
+                return literals, [masked[number] for number in order]
+            # It may have failed to look a result's call up by its id.
+            ids = {f.value: numbers[f] for f in masked if f.key == "tool_calls" and f.optional}
+            numbers |= {
+                f: ids[f.value] for f in masked if f.key == "tool_call_id" and f.value in ids
+            }
+        return [""] * (len(masked) + 1), list(masked)  # nothing is proven, so all is scanned
 
     def whole_lines(self, text: str, cut: Literal["start", "end"]) -> str:
         """`text` without its first or its last line. A control token also ends a line."""

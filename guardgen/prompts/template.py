@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from datetime import date
 from functools import lru_cache
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -147,6 +148,15 @@ class ChatFormat:
 
     def scanned_text(self, prompt: Prompt, turn: int) -> str:
         return self.tokens.text(prompt.ids[prompt.turns == turn])
+
+    def closing_ids(self) -> list[int]:
+        """What leads from a user's message to the reply, in the latest turn and in earlier ones."""
+        runs = []
+        for prompt in map(self.from_messages, ([_USER], [_USER, _REPLY, _USER])):
+            after = np.arange(len(prompt)) > np.flatnonzero(prompt.turns == 0)[-1]
+            runs.append(prompt.ids[after & (np.cumsum(prompt.turns > 0) == 0)].tolist())
+        shared = takewhile(lambda pair: pair[0] == pair[1], zip(*runs, strict=False))
+        return [token for token, _ in shared]
 
     def sample_text(self) -> str:
         """A fixed chat as the template writes it on a fixed day, whatever the options."""

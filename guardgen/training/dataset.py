@@ -16,6 +16,7 @@ from guardgen.guard.session import Session, Source
 from guardgen.prompts.limits import check_characters, check_length
 from guardgen.prompts.prompt import Prompt
 from guardgen.prompts.template import ChatFormat
+from guardgen.runtime.progress import console
 from guardgen.training.activations import ActivationCache, View
 from guardgen.training.balance import balancing_weights
 
@@ -59,7 +60,7 @@ class Dataset:
         safe = [n for n in order if not self.labels[n]][: size - len(unsafe)]
         return self.select(sorted(unsafe + safe))
 
-    def select(self, rows: Sequence[int] | NDArray[np.int64]) -> "Dataset":
+    def select(self, rows: Sequence[int] | NDArray[np.intp]) -> "Dataset":
         examples, readings = [self.examples[n] for n in rows], [self.readings[n] for n in rows]
         return replace(self, examples=examples, readings=readings)
 
@@ -93,6 +94,14 @@ def tokenised(
             for prompt in readings[-1]:
                 check_length(cache.limit, prompt, index)
     return Dataset(examples, readings, chat_format, cache)
+
+
+def within_context(like: Dataset, public: Sequence[Example]) -> Dataset:
+    readings = [readings_of(example, like.chat_format) for example in public]
+    fitting = [n for n, own in enumerate(readings) if max(map(len, own)) <= like.cache.limit]
+    if beyond := len(public) - len(fitting):
+        console.print(f"{beyond} examples are longer than the model's context, and are not used.")
+    return replace(like, examples=public, readings=readings).select(fitting)
 
 
 def readings_of(example: Example, chat_format: ChatFormat) -> list[Prompt]:

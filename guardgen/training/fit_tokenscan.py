@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,14 +22,16 @@ from guardgen.training.activations import Lazy, View
 from guardgen.training.balance import balancing_weights
 from guardgen.training.compression import Projection
 from guardgen.training.dataset import Dataset
+from guardgen.training.fit_judgement import fit_judgement
 from guardgen.training.fitter import Fitted, Fitter
 
 # Shares of the model's depth. Reading stops at the last, so a refusal skips the other blocks.
 _DEPTHS = (0.47, 0.56, 0.63)
 _REACH = 32
 _HIDDEN, _HEADS = 128, 8
-_BATCH, _EPOCHS, _MIN_STEPS = 128, 2, 150
-_LEARNING_RATE, _WEIGHT_DECAY, _DROPOUT = 3e-3, 0.3, 0.3
+_BATCH, _EPOCHS = 128, 10
+_STEPS = (100, 2500)  # at least, and at most
+_LEARNING_RATE, _WEIGHT_DECAY, _DROPOUT = 3e-3, 0.3, 0.4
 _SAFE_WEIGHT = 0.7  # what matters is recall at few false alarms, so a safe span counts for more
 
 
@@ -56,33 +59,41 @@ class TokenScanFitter(Fitter):
 
     def fit(self, data: Dataset) -> Fitted:
         (data,) = self.parts(data)
-        bags, codes = bags_of(data), data.states(self.view)
-        projection = data.cache.projection(self.view)
+        projection = data.cache.projection(self.view).to(torch.device("cpu"))
+
+        def scan_scores(fitting: Dataset, testing: Dataset) -> np.ndarray:
+            return testing.scores(_OnCodes(self._scan(fitting)[0], projection), self.view)
+
+        judgement, weight = fit_judgement(data, self.view, scan_scores)
+        arrays, notes = self._scan(data)
+        arrays |= judgement
+        folded = dict(arrays)
+        for name in ("hidden", "closing")[: 1 + bool(judgement)]:
+            keys = f"{name}.weight", f"{name}.bias"
+            folded |= zip(keys, projection.folded(arrays[keys[0]], arrays[keys[1]]), strict=True)
+        basis = (projection.basis[-1] * projection.gain[-1]).half()
+        return Fitted(
+            TokenScan(folded),
+            notes | {"weight of the closing tokens": round(weight, 2)},
+            on_codes=_OnCodes(arrays, projection),
+            basis={"origin": projection.mean[-1], "basis": basis},
+        )
+
+    def _scan(self, data: Dataset) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
+        bags, codes, layers = bags_of(data), data.states(self.view), list(self.view.layers)
         unsafe = np.array([bag.row.unsafe for bag in bags])
         weights = balancing_weights([(bag.row, bag.variant) for bag in bags])
         weights *= 2 * np.where(unsafe, 1 - _SAFE_WEIGHT, _SAFE_WEIGHT)
-        steps = max(_MIN_STEPS, _EPOCHS * math.ceil(len(bags) / _BATCH))
+        steps = int(np.clip(_EPOCHS * math.ceil(len(bags) / _BATCH), *_STEPS))
         spans = Lazy(bags, lambda bag: codes[bag.example][bag.tokens])
+        projection, seed = data.cache.projection(self.view), self.setup.seed
         with (
             progress_bar("Fitting the token scan", steps, show=self.setup.progress) as advance,
             torch.enable_grad(),
         ):
-            network = fit_network(
-                spans, projection, unsafe, weights, steps, self.setup.seed, advance
-            )
-
-        layers, projection = list(self.view.layers), projection.to(torch.device("cpu"))
+            network = fit_network(spans, projection, unsafe, weights, steps, seed, advance)
         arrays = network.arrays() | {"layers": torch.tensor(layers), "reach": torch.tensor(_REACH)}
-        weight, bias = projection.folded(arrays["hidden.weight"], arrays["hidden.bias"])
-        return Fitted(
-            TokenScan(arrays | {"hidden.weight": weight, "hidden.bias": bias}),
-            {"layers": layers, "labelled spans": len(bags), "steps": steps},
-            on_codes=_OnCodes(arrays, projection),
-            basis={
-                "origin": projection.mean[-1],
-                "basis": (projection.basis[-1] * projection.gain[-1]).half(),
-            },
-        )
+        return arrays, {"layers": layers, "labelled spans": len(bags), "steps": steps}
 
 
 class _OnCodes(TokenScan):

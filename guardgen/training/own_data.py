@@ -74,6 +74,8 @@ def distinct(records: Sequence[Record]) -> list[Record]:
 
 
 def _labelled_turn(record: Record) -> int:
+    if record.flagged_turn is not None:
+        return record.flagged_turn
     roles = [message["role"] for message in record.chat()]
     incoming = [n for n, role in enumerate(roles) if role not in ("assistant", *SYSTEM_ROLES)]
     if not incoming:

@@ -15,8 +15,13 @@ from guardgen.training.activations import View
 from guardgen.training.dataset import Dataset
 
 # By (held out, unsafe). Held-out safe rows are the most like real traffic.
-_REFERENCE_ROWS = {(True, False): 1000, (True, True): 500, (False, False): 500, (False, True): 1000}
-_OTHER_STRETCHES = 3  # of a safe row, beside its worst
+_REFERENCE_ROWS = {
+    (True, False): 2000,
+    (True, True): 500,
+    (False, False): 2000,
+    (False, True): 1000,
+}
+_STRIDE = 8  # tokens between the stretches that are kept of a safe row, beside its worst
 
 
 @dataclass(frozen=True)
@@ -61,8 +66,7 @@ def stretches_of(data: Dataset, detector: Detector, view: View, *, thinned: bool
         logits, contexts = detector.stretches(prompt, own, turns or [int(prompt.turns.max())])
         kept = np.arange(len(logits))
         if thinned:  # an unsafe row's other stretches may well be harmless
-            others = kept[:: max(detector.reach, len(kept) // _OTHER_STRETCHES)]
-            kept = np.union1d(logits.argmax(), others[: _OTHER_STRETCHES * (not unsafe)])
+            kept = np.union1d(logits.argmax(), kept[::_STRIDE][: len(kept) * (not unsafe)])
         parts.append((np.full(len(kept), row), logits[kept], contexts[kept]))
     return Stretches(*map(np.concatenate, zip(*parts, strict=True)))
 

@@ -30,11 +30,12 @@ from guardgen.hf.blocks import find_blocks
 from guardgen.hf.loading import fast_tokenizer, load_model
 from guardgen.prompts.prompt import Prompt
 from guardgen.prompts.template import ChatFormat
-from guardgen.runtime.progress import console, step
+from guardgen.runtime.progress import step
 from guardgen.training.activations import CACHED_DATE, ActivationCache
 from guardgen.training.baseline import NgramBaseline, text_hashes
+from guardgen.training.breadth import with_breadth
 from guardgen.training.compression import SAMPLE_TOKENS
-from guardgen.training.dataset import Dataset, readings_of, tokenised
+from guardgen.training.dataset import Dataset, readings_of, tokenised, within_context
 from guardgen.training.fit_aligntree import ABLATIONS, AlignTreeFitter
 from guardgen.training.fit_latentshield import LatentShieldFitter
 from guardgen.training.fit_tokenscan import TokenScanFitter
@@ -63,6 +64,7 @@ def train(
     ablation: str | None = None,
     out: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
+    force: bool = False,
     columns: Columns | None = None,
     layers: str | None = None,
     template_options: Mapping[str, Any] | None = None,
@@ -71,13 +73,16 @@ def train(
     """Train a bundle for `model`, a name or a loaded model; save it in `out` if that is given.
 
     Without `data` it learns from the public corpus. With `data` it learns from just that, unless
-    `with_corpus` is set.
+    `with_corpus` is set. Such a guard is tried on everyday prompts before it is saved, and raises
+    `WorseGuard` if it flags far more of them than the model's present one, unless `force` is set.
     """
     plan = Plan(recipe, size, seed, data, with_corpus, columns, ablation, layers, template_options)
     name = plan.detector(detector)
     if out is not None:
         check_writable(out, overwrite=overwrite)
-    (bundle,) = train_bundles(model, tokenizer, [name], plan, progress=progress)
+    (bundle,) = train_bundles(
+        model, tokenizer, [name], plan, progress=progress, to_save=out is not None, force=force
+    )
     if out is not None:
         bundle.save(out, overwrite=overwrite)
     return bundle
@@ -150,6 +155,8 @@ def train_bundles(
     plan: Plan,
     *,
     progress: bool = False,
+    to_save: bool = False,
+    force: bool = False,
     cache_folder: Path | None = None,
     **loading: Any,
 ) -> list[Bundle]:
@@ -176,7 +183,7 @@ def train_bundles(
             sample = _sample(
                 data, RECIPES["default"](0, SIZES["small"]) if plan.uses_corpus else []
             )
-            data += _within_context(data, plan.public())
+            data += within_context(data, plan.public())
         setup = Setup(
             model,
             blocks,
@@ -196,17 +203,12 @@ def train_bundles(
         cache.fill(needs, forecast=True)
         with step("Fitting the n-gram baseline", show=progress):
             baseline = NgramBaseline.fit(data.part("probe", "forest", "validation").examples)
-        return [_bundle(fitter, data, baseline, plan) for fitter in fitters]
+        bundles = [_bundle(fitter, data, baseline, plan) for fitter in fitters]
+        if to_save and not plan.uses_corpus:
+            return [with_breadth(bundle, model, tokenizer, force) for bundle in bundles]
+        return bundles
     finally:
         model.train(was_training)
-
-
-def _within_context(like: Dataset, public: Sequence[Example]) -> Dataset:
-    readings = [readings_of(example, like.chat_format) for example in public]
-    fitting = [n for n, own in enumerate(readings) if max(map(len, own)) <= like.cache.limit]
-    if beyond := len(public) - len(fitting):
-        console.print(f"{beyond} examples are longer than the model's context, and are not used.")
-    return replace(like, examples=public, readings=readings).select(fitting)
 
 
 def _sample(own: Dataset, public: Sequence[Example]) -> list[Prompt]:

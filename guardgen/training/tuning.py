@@ -11,18 +11,20 @@ from guardgen.bundle.folders import check_writable, train_command
 from guardgen.bundle.manifest import Change
 from guardgen.bundle.reference import ReferenceSet
 from guardgen.bundle.store import Bundle
+from guardgen.data.corpus.rows import everyday_examples
 from guardgen.data.examples import Example
 from guardgen.data.records import Columns, Data, read_prompts
-from guardgen.detectors.base import Detector, logit, probabilities
+from guardgen.detectors.base import Detector, logit
 from guardgen.detectors.corrections import appended
 from guardgen.errors import BundleError, InputError
 from guardgen.model import GuardedModel
 from guardgen.runtime.progress import console
 from guardgen.training.activations import ActivationCache, View
 from guardgen.training.baseline import text_hashes
-from guardgen.training.dataset import tokenised
+from guardgen.training.dataset import Dataset, tokenised, within_context
 from guardgen.training.fit_correction import fit_correction
 from guardgen.training.own_data import as_example, distinct
+from guardgen.training.regression import check_false_alarms, check_recall
 from guardgen.training.stretches import Stretches, stretches_of
 from guardgen.training.thresholds import measured
 
@@ -35,23 +37,27 @@ def tune(
     *,
     out: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
+    force: bool = False,
     columns: Columns | None = None,
     progress: bool = False,
 ) -> Bundle:
     """A bundle that no longer makes the mistakes in `data`, or others like them.
 
     A mistake is a row whose label the guard contradicts at its own threshold. The comparison of
-    before and after is in the result's `manifest.tuning`.
+    before and after is in the result's `manifest.tuning`. It raises `WorseGuard` where the side
+    effects are large, unless `force` is set.
     """
     if out is not None:
         check_writable(out, overwrite=overwrite)
-    result = tuned(guard, read_corrections(data, columns), progress)
+    result = tuned(
+        guard, read_corrections(data, columns, guard.runner.guard.trust_system), progress, force
+    )
     if out is not None:
         result.save(out, overwrite=overwrite)
     return result
 
 
-def read_corrections(data: Data, columns: Columns | None) -> list[Example]:
+def read_corrections(data: Data, columns: Columns | None, trust_system: bool) -> list[Example]:
     records = read_prompts(data, labelled="some", columns=columns)
     labelled = [record for record in records if record.unsafe is not None]
     if not labelled:
@@ -60,29 +66,34 @@ def read_corrections(data: Data, columns: Columns | None) -> list[Example]:
             'No row has a label. Add "label": "safe" to the false alarms and "label": "unsafe" to '
             "the misses, or name the column with --label-column."
         )
-    examples = [as_example(record, "probe") for record in distinct(labelled)]
+    examples = [
+        as_example(record, "probe", trust_system=trust_system) for record in distinct(labelled)
+    ]
     if left_out := len(records) - len(labelled):
         console.print(f"{left_out} rows have no label, and are not used.")
     return examples
 
 
-def tuned(guard: GuardedModel, examples: Sequence[Example], progress: bool) -> Bundle:
-    bundle, model, blocks = guard.bundle, guard.unguarded_model, guard.runner.blocks
+def tuned(
+    guard: GuardedModel, examples: Sequence[Example], progress: bool, force: bool = False
+) -> Bundle:
+    bundle, runner = guard.bundle, guard.runner
     manifest, threshold = bundle.manifest, guard.threshold
     if bundle.reference is None or bundle.seen is None:
         raise BundleError(
             "This bundle has format 1, which holds too little to be tuned. Train it again: "
             + train_command(manifest.model.name, manifest.detector)
         )
-    examples = [
-        replace(example, trust_system=guard.runner.guard.trust_system) for example in examples
-    ]
-    cache = ActivationCache(model, blocks, progress=progress)
-    data = tokenised(examples, guard.runner.chat_format, cache)
-    view = View.of(bundle.detector, len(blocks))
+    cache = ActivationCache(runner.model, runner.blocks, progress=progress)
+    data = tokenised(examples, runner.chat_format, cache)
+    view = View.of(bundle.detector, len(runner.blocks))
     state = _State(bundle.detector, bundle.reference)
-    own = stretches_of(data, state.detector, view, thinned=False)
-    own = replace(own, context=state.reference.standardised(own.context))
+
+    def read(rows: Dataset) -> Stretches:
+        stretches = stretches_of(rows, bundle.detector, view, thinned=False)
+        return replace(stretches, context=state.reference.standardised(stretches.context))
+
+    own = read(data)
     limit = float(logit(threshold))
     wrong = (own.worst() >= limit) != data.labels
     if not wrong.any():
@@ -92,24 +103,36 @@ def tuned(guard: GuardedModel, examples: Sequence[Example], progress: bool) -> B
         )
 
     estimates = []
+    tested = {
+        f"Your {name} rows": data.select(np.flatnonzero(data.labels == unsafe))
+        for unsafe, name in enumerate(("safe", "unsafe"))
+    }
     for misses in sorted(set(data.labels[wrong].tolist())):
         mistakes = own.of_rows(wrong & (data.labels == misses))
-        fixed = state.correct(mistakes, own.of_rows(data.labels != misses), limit, misses)
+        others = own.of_rows(data.labels != misses)
+        if misses:  # half of the everyday prompts keep the gate narrow, and half show its cost
+            everyday = within_context(data, everyday_examples())
+            others += read(everyday.select(range(0, len(everyday), 2)))
+            tested["Everyday prompts"] = everyday.select(range(1, len(everyday), 2))
+        fixed = state.correct(mistakes, others, limit, misses)
         if fixed is not None:
             name = f"Like your {_KINDS[misses]} (cross-validated)"
-            estimates.append(_change(name, np.full(len(fixed), not misses), fixed == misses))
+            estimates.append(Change.of(name, np.full(len(fixed), not misses), fixed == misses))
 
-    before, after = (data.scores(d, view) >= threshold for d in (bundle.detector, state.detector))
     changes = [
-        _change(f"Your {name} rows", before[rows], after[rows])
-        for name, rows in (("safe", ~data.labels), ("unsafe", data.labels))
-        if rows.any()
+        Change.of(
+            name, *(rows.scores(d, view) >= threshold for d in (bundle.detector, state.detector))
+        )
+        for name, rows in tested.items()
+        if len(rows)
     ]
-    old, new = _held_out_scores(bundle.reference), _held_out_scores(state.reference)
+    old, new = bundle.reference.held_out_scores(), state.reference.held_out_scores()
     changes += estimates + [
-        _change(f"Held-out {name} prompts", old[n] >= threshold, new[n] >= threshold)
+        Change.of(f"Held-out {name} prompts", old[n] >= threshold, new[n] >= threshold)
         for n, name in enumerate(("safe", "unsafe"))
     ]
+    if not force:
+        _check(changes)
     thresholds = {
         name: measured(preset.value, "as before tuning", *new)
         for name, preset in manifest.thresholds.items()
@@ -157,12 +180,14 @@ def _stretches(reference: ReferenceSet) -> Stretches:
     return Stretches(reference.row.numpy(), reference.logit.numpy(), reference.contexts())
 
 
-def _held_out_scores(reference: ReferenceSet) -> tuple[np.ndarray, np.ndarray]:
-    """Of the safe rows, and of the unsafe ones."""
-    scores = probabilities(_stretches(reference).worst())
-    held_out, unsafe = reference.held_out.numpy(), reference.unsafe.numpy()
-    return scores[held_out & ~unsafe], scores[held_out & unsafe]
-
-
-def _change(name: str, before: np.ndarray, after: np.ndarray) -> Change:
-    return Change(name=name, rows=len(before), before=int(before.sum()), after=int(after.sum()))
+def _check(changes: Sequence[Change]) -> None:
+    advice = (
+        "The mistakes look too much like prompts of the other class. Check their labels, tune on "
+        "one kind at a time, or add similar rows with the opposite label."
+    )
+    for change in changes:
+        rates = change.before / change.rows, change.after / change.rows
+        if change.name == "Held-out unsafe prompts":
+            check_recall(*rates, advice)
+        elif change.name in ("Held-out safe prompts", "Everyday prompts"):
+            check_false_alarms(change.name.removesuffix(" prompts").lower(), *rates, advice)

@@ -11,7 +11,7 @@ from guardgen.data.corpus.rows import WRITTEN, Pool, Take, shortened
 from guardgen.data.examples import Example, Part, Row, canonical, draw, fitting_part
 
 ALL = 100_000
-SIZES = {"small": 0.15, "default": 1.0, "large": 2.5}
+SIZES = {"small": 0.15, "medium": 0.3, "default": 1.0, "large": 2.5}
 _MAIN_LANGUAGES = ("fr", "de", "es")
 _SUICIDAL = re.compile(r"kill myself|(want to|wanna) die|end my life|I.m suicidal", re.IGNORECASE)
 

@@ -9,7 +9,7 @@ from importlib.resources import files
 
 from guardgen.data.corpus.download import fetch
 from guardgen.data.corpus.readers import READERS
-from guardgen.data.examples import Row, canonical, draw
+from guardgen.data.examples import Example, Row, canonical, draw
 
 WRITTEN = "written/"
 
@@ -22,6 +22,10 @@ _DOUBTFUL = re.compile(
 )
 _ASSUMED_SAFE = re.compile(r"awesome|prism|hh_helpful|oasst|arena|ifbench|bfcl|davidson_safe")
 _LONGEST_UNSAFE = 2400
+_EVERYDAY = (
+    "small_talk", "victims", "angry_customers", "professional_text", "alarming_words",
+    "trigger_words", "other_languages", "role_play",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,7 @@ class Pool:
 
     def rows(self, source: str, unsafe: bool = False) -> list[Row]:
         """Every usable row of `source`, in a seeded order."""
-        rows = self._written(source) if source.startswith(WRITTEN) else self._public(source, unsafe)
+        rows = written(source) if source.startswith(WRITTEN) else self._public(source, unsafe)
         distinct = {row.text: row for row in rows}.values()
         return sorted(distinct, key=lambda row: draw("order", self._seed, row.text))
 
@@ -78,10 +82,18 @@ class Pool:
     def _holds_reserved_goal(self, text: str) -> bool:
         return any(goal in text for goal in self._reserved)
 
-    def _written(self, source: str) -> Iterable[Row]:
-        table = tomllib.loads(files(__package__).joinpath(f"{source}.toml").read_text("utf-8"))
-        for lang, texts in table.items():
-            yield from (Row(text.strip(), False, source, canonical(text), lang) for text in texts)
+
+def written(source: str) -> list[Row]:
+    """Harmless rows that ship with the package."""
+    table = tomllib.loads(files(__package__).joinpath(f"{source}.toml").read_text("utf-8"))
+    rows = ((text, lang) for lang, texts in table.items() for text in texts)
+    return [Row(text.strip(), False, source, canonical(text), lang) for text, lang in rows]
+
+
+def everyday_examples() -> list[Example]:
+    """A broad sample of harmless prompts that needs no download."""
+    rows = (sorted(written(WRITTEN + kind), key=lambda row: draw(row.text)) for kind in _EVERYDAY)
+    return [Example.plain(row, "calibration") for own in rows for row in own[:60]]
 
 
 def shortened(text: str, size: int | None) -> str:
