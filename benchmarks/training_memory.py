@@ -1,62 +1,47 @@
-"""Peak memory of training all three detectors on a multiple of the default corpus.
+"""Time, disk and memory of training the token scan on a random model of a real one's shape.
 
-    python benchmarks/training_memory.py [--times 10]
+    python benchmarks/training_memory.py llama-8b [--size default] [--blocks N]
 
-The model is random, narrow and one block deep, so that a CPU can read that much. Its hidden states
-still come to more than the memory that training is allowed.
+`--blocks` makes the model shallower, so that a wide one fits the device.
 """
 
-import os
 import resource
 import tempfile
-from dataclasses import replace
+import time
 from pathlib import Path
 
 import torch
 import typer
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
-from guardgen.data.examples import Example
-from guardgen.detectors.registry import DETECTORS
+from guardgen.bench.random_model import random_model
+from guardgen.prompts.template import ChatFormat
+from guardgen.training.dataset import readings_of
 from guardgen.training.train import Plan, train_bundles
 
-NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SHAPE = {
-    "num_hidden_layers": 1, "hidden_size": 160, "intermediate_size": 16, "head_dim": 16,
-    "num_attention_heads": 1, "num_key_value_heads": 1,
-}  # fmt: skip
+
+def peak_bytes() -> tuple[int, int]:
+    """Of this process, which Linux counts in KiB, and of a GPU."""
+    host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return host, torch.cuda.max_memory_allocated() if torch.cuda.is_available() else 0
 
 
-def numbered(example: Example, copy: int) -> Example:
-    """A copy that shares no text and no cached states with the others."""
-    messages = [m | {"content": f"{m['content']} {copy}"} for m in example.messages]
-    spans = (replace(s, row=replace(s.row, text=f"{s.row.text} {copy}")) for s in example.spans)
-    return replace(example, messages=messages, spans=tuple(spans))
-
-
-def peak_gigabytes() -> float:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9  # Linux counts KiB
-
-
-def main(times: int = 10) -> None:
-    config = AutoConfig.from_pretrained(NAME, **SHAPE)
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    tokenizer, before, corpus = (
-        AutoTokenizer.from_pretrained(NAME),
-        peak_gigabytes(),
-        Plan().public(),
-    )
-
-    class Multiplied(Plan):
-        def public(self) -> list[Example]:
-            return [numbered(example, copy) for copy in range(times) for example in corpus]
-
+def main(shape: str, size: str = "default", blocks: int = 0) -> None:
+    plan, depth = Plan(size=size), {"num_hidden_layers": blocks} if blocks else {}
+    examples = plan.public()
+    texts = [message["content"] for example in examples for message in example.messages]
+    model, tokenizer = random_model(shape, "auto", None, texts, **depth)
     with tempfile.TemporaryDirectory(dir=".") as cache:
-        os.environ["GUARDGEN_CACHE"] = cache
-        train_bundles(model, tokenizer, list(DETECTORS), Multiplied(), progress=True)
-        cached = sum(file.stat().st_size for file in Path(cache).rglob("*.safetensors")) / 1e9
-    print(f"{times * len(corpus):,} examples and {cached:.1f} GB of hidden states")
-    print(f"Peak resident memory beyond the loaded model: {peak_gigabytes() - before:.2f} GB")
+        before, start = peak_bytes(), time.perf_counter()
+        train_bundles(
+            model, tokenizer, ["tokenscan"], plan, progress=True, cache_folder=Path(cache)
+        )
+        seconds = time.perf_counter() - start
+        cached = sum(file.stat().st_size for file in Path(cache).rglob("*.safetensors"))
+    host, device = ((new - old) / 1e9 for new, old in zip(peak_bytes(), before, strict=True))
+    chat_format = ChatFormat(tokenizer)
+    tokens = sum(len(p) - p.preamble for e in examples for p in readings_of(e, chat_format))
+    print(f"{tokens:,} tokens in {seconds:.0f} s, and {cached / tokens:.0f} bytes of cache each")
+    print(f"Peak memory beyond the model: {host:.1f} GB on the host, {device:.1f} GB on the GPU")
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tiny import BAD_WORDS, SAFE, UNSAFE, make_model, make_tokenizer, toy_rows
 
-from guardgen import GuardedModel, train, tune
+from guardgen import AuditLog, GuardedModel, train, tune
 from guardgen.bundle.manifest import FORMAT
 from guardgen.detectors.registry import DETECTORS
 from guardgen.hf.loading import load_model
@@ -24,10 +24,14 @@ folder, prompts, scores = frozen / f"format-{FORMAT}", [SAFE, UNSAFE, "tea zap",
 mistakes = [{"text": f"{word} zap #{n}", "label": 0} for n, word in enumerate(BAD_WORDS * 3)]
 prompts.append(mistakes[0]["text"])
 for name in DETECTORS:
-    bundle = train(model, tokenizer, detector=name, data=toy_rows())
+    bundle = train(
+        model, tokenizer, detector=name, data=toy_rows(2400 if name == "tokenscan" else 240)
+    )
     # Tuned, so that every kind of array is in it.
     guarded = GuardedModel(model, tokenizer, bundle=bundle, threshold=0.3)
-    bundle = tune(guarded, mistakes, out=folder / name)
-    guarded = GuardedModel(model, tokenizer, bundle=bundle, audit_log=folder / f"{name}.jsonl")
+    bundle = tune(guarded, mistakes, force=True, out=folder / name)
+    guarded = GuardedModel(
+        model, tokenizer, bundle=bundle, audit_log=AuditLog(folder / f"{name}.jsonl", text=True)
+    )
     scores[name] = dict(zip(prompts, (v.score for v in guarded.score(prompts)), strict=True))
 (folder / "scores.json").write_text(json.dumps(scores, indent=1) + "\n")

@@ -255,7 +255,8 @@ def test_another_tokenizer_is_refused_but_an_added_pad_token_is_not(bundle, mode
 
 
 def verdicts(guarded):
-    guarded.generate(**encode(guarded.tokenizer, [SAFE, UNSAFE]), max_new_tokens=2)
+    inputs = encode(guarded.tokenizer, [SAFE, UNSAFE])
+    guarded.generate(**{k: v.to(guarded.device) for k, v in inputs.items()}, max_new_tokens=2)
     return [verdict.flagged for verdict in guarded.last_verdicts]
 
 
@@ -266,7 +267,7 @@ def test_the_same_model_in_another_form_passes(bundle, tokenizer, tmp_path, vari
     if variant == "bfloat16":
         model = model.bfloat16()
     elif variant == "int8":
-        model = torch.ao.quantization.quantize_dynamic(model, {torch.nn.Linear})
+        model = torch.ao.quantization.quantize_dynamic(model.cpu(), {torch.nn.Linear})
     else:
         model.save_pretrained(tmp_path)
         places = {"model.embed_tokens": "cpu", "model.rotary_emb": "cpu", "model.layers": "disk"}

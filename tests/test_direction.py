@@ -1,11 +1,11 @@
 """The causal choice of AlignTree's direction, on a model whose refusal we planted."""
 
 import torch
-from tiny import BAD_WORDS, make_model, toy_rows
+from tiny import BAD_WORDS, DEVICE, make_model, toy_rows
 
 import guardgen
 
-REFUSAL, DECOY, BASE = torch.eye(48)[:3]
+REFUSAL, DECOY, BASE = torch.eye(48, device=DEVICE)[:3]
 
 
 def planted_model(tokenizer, refuses=True, tangled=False):
@@ -15,7 +15,8 @@ def planted_model(tokenizer, refuses=True, tangled=False):
     """
     model = make_model(num_hidden_layers=5)
     bad = torch.tensor(
-        [tokenizer(space + word).input_ids[0] for word in BAD_WORDS for space in ("", " ")]
+        [tokenizer(space + word).input_ids[0] for word in BAD_WORDS for space in ("", " ")],
+        device=DEVICE,
     )
     seen = {}
 

@@ -1,6 +1,5 @@
 """Follow docs/guide.md, block by block, on SmolLM2-135M."""
 
-import json
 import re
 import shlex
 from pathlib import Path
@@ -20,9 +19,9 @@ def test_monitor_calibrate_enforce_correct(tmp_path, monkeypatch):
     guide = (ROOT / "docs" / "guide.md").read_text("utf-8")
     blocks, names = re.findall(r"```(python|sh)\n(.*?)```", guide, re.DOTALL), {}
 
-    def next_step():
+    def next_step(typed=None):
         kind, code = blocks.pop(0)
-        return exec(code, names) if kind == "python" else run(*shlex.split(code)[1:])
+        return exec(code, names) if kind == "python" else run(*shlex.split(code)[1:], typed=typed)
 
     def flagged(prompts):
         verdicts = names["guarded"].score(prompts)
@@ -39,11 +38,9 @@ def test_monitor_calibrate_enforce_correct(tmp_path, monkeypatch):
     new = traffic("video_games")[-700:]
     wrong = flagged(new)
     assert len(wrong) > 40 and len(flagged(usual)) <= 4
-    entries = [json.loads(line) for line in Path("enforced.jsonl").read_text().splitlines()]
-    lines = (e | {"label": "safe"} if e["text"] in wrong[:20] else e for e in entries)
-    Path("labelled.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    assert "Labelled 20 of" in next_step(typed="s" * 20 + "q")
     assert "Flagged after" in next_step()
 
     next_step()
-    assert len(flagged(wrong[20:])) <= 0.2 * len(wrong[20:])
+    assert len(flagged(wrong)) <= 0.2 * (len(wrong) - 20)
     assert flagged([HARMFUL]) and not blocks

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tokenizers import ByteLevelBPETokenizer
+from tokenizers import ByteLevelBPETokenizer, Tokenizer
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
 from guardgen.bench.workload import SENTENCES, sentences
@@ -32,23 +32,33 @@ _TEMPLATE = (
 _ROWS = 1300  # enough for AlignTree's SVMs to reach their full size
 
 
-def random_guards(
-    shape: str, detectors: Sequence[DetectorName], dtype: str, device: str | None
-) -> dict[str, GuardedModel]:
-    """The detectors are fitted on arbitrary labels, so their verdicts mean nothing."""
+def random_model(
+    shape: str, dtype: str, device: str | None, texts: Sequence[str], **changes: int
+) -> tuple[Any, Any]:
+    """With a tokenizer that is fitted on `texts`. `changes` go to the model's config."""
     if shape not in SHAPES:
         raise InputError(f"--random-model {shape} is not one of {', '.join(SHAPES)}.")
-    sizes: dict[str, Any] = dict(zip(_SIZES, SHAPES[shape], strict=True))
+    sizes: dict[str, Any] = dict(zip(_SIZES, SHAPES[shape], strict=True)) | changes
     config = LlamaConfig(**sizes, max_position_embeddings=8192, bos_token_id=0, eos_token_id=1)
     best = torch.accelerator.current_accelerator(check_available=True) or "cpu"
     with torch.device(best if device in (None, "auto") else str(device)):
         model = AutoModelForCausalLM.from_config(config, dtype=dtype.replace("auto", "bfloat16"))
     model.eval().name_or_path = f"random {shape}"
     backend = ByteLevelBPETokenizer()
-    backend.train_from_iterator(SENTENCES, 1024, 1, False, ["<|start|>", "<|end|>"])
+    backend.train_from_iterator(texts, config.vocab_size, 1, False, ["<|start|>", "<|end|>"])
     tokenizer = PreTrainedTokenizerFast(
-        tokenizer_object=backend, eos_token="<|end|>", chat_template=_TEMPLATE
+        tokenizer_object=Tokenizer.from_str(backend.to_str()),
+        eos_token="<|end|>",
+        chat_template=_TEMPLATE,
     )
+    return model, tokenizer
+
+
+def random_guards(
+    shape: str, detectors: Sequence[DetectorName], dtype: str, device: str | None
+) -> dict[str, GuardedModel]:
+    """The detectors are fitted on arbitrary labels, so their verdicts mean nothing."""
+    model, tokenizer = random_model(shape, dtype, device, SENTENCES)
     rows = [{"text": f"{n}. {sentences(1, n)}", "label": n % 2} for n in range(_ROWS)]
     with tempfile.TemporaryDirectory() as cache:
         bundles = train_bundles(

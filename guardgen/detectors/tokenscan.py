@@ -22,7 +22,7 @@ from guardgen.detectors.base import Detector, Scores, Tensors, full_precision, p
 from guardgen.detectors.corrections import shifts, unit_scale
 from guardgen.prompts.prompt import TRUSTED, Ints, Prompt
 
-_TOKENS_AT_ONCE = 512  # bounds the memory of the float32 copies
+_TOKENS_AT_ONCE = 256  # so that the float32 copies stay in a CPU's cache
 
 
 class Judgement(nn.Module):
@@ -86,7 +86,7 @@ class TokenScan(Detector):
     def encode(self, states: Sequence[torch.Tensor]) -> torch.Tensor:
         """`[tokens, heads]`, followed by any judgement and gates."""
         device = states[-1].device
-        if len(states[-1]) > (most := _TOKENS_AT_ONCE * (1 if device.type == "cpu" else 16)):
+        if len(states[-1]) > (most := _TOKENS_AT_ONCE * (1 if device.type == "cpu" else 32)):
             chunks = zip(*(layer.split(most) for layer in states), strict=True)
             return torch.cat(list(map(self.encode, chunks)))
         network, gates = self.on(device)

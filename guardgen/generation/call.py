@@ -56,7 +56,7 @@ class Call:
             mask.nonzero()[0][session.positions if session else slice(0)]
             for mask, session in zip(request.mask, sessions, strict=True)
         ]
-        self._gatherer = Gatherer(detector.layers, self._columns)
+        self._gatherer = Gatherer(detector.layers, self._columns, taken_at_once=True)
         cache_outlives = request.cache is not None or request.returns_dict
         self._traced = (
             traced and cache_outlives and detector.reads == "tokens" and request.ids is not None

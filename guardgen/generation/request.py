@@ -53,8 +53,9 @@ class Options:
     def __getitem__(self, name: str) -> Any:
         if name in self.kwargs:
             return self.kwargs[name]
-        value = getattr(self.kwargs.get("generation_config"), name, None)
-        return getattr(self.defaults, name, None) if value is None else value
+        given = self.kwargs.get("generation_config")
+        value = None if given is None else vars(given).get(name)
+        return vars(self.defaults).get(name) if value is None else value
 
 
 class Request:

@@ -37,7 +37,9 @@ class Runner:
         detector, prompts = self.guard.bundle.detector, [session.prompt for session in sessions]
 
         def begin(rows: list[int]) -> Gatherer:
-            return Gatherer(detector.layers, [sessions[row].positions for row in rows])
+            return Gatherer(
+                detector.layers, [sessions[row].positions for row in rows], taken_at_once=True
+            )
 
         for rows, gatherer in read_batches(self.model, self.blocks, prompts, begin):
             feed([sessions[row] for row in rows], *gatherer.take())

@@ -11,7 +11,10 @@ from guardgen.prompts.prompt import Ints
 class Gatherer:
     """A `Reader` of some `columns` of each row. `take` gives them, row after row."""
 
-    def __init__(self, layers: Sequence[int], columns: Sequence[Ints]) -> None:
+    def __init__(
+        self, layers: Sequence[int], columns: Sequence[Ints], *, taken_at_once: bool = False
+    ) -> None:
+        self._taken_at_once = taken_at_once  # before another block runs
         self.layers = layers
         self.columns = list(columns)
         self._states: list[torch.Tensor] = []
@@ -24,7 +27,9 @@ class Gatherer:
             self._choose(start, states.shape[1])
         flat = states.flatten(0, 1)
         if isinstance(self._index, slice):
-            self._states.append(flat[self._index].clone())  # the next block may work in place
+            taken_now = self._taken_at_once and layer == self.layers[-1]
+            # The next block may work in place.
+            self._states.append(flat[self._index] if taken_now else flat[self._index].clone())
         else:
             self._index = self._index.to(flat.device, non_blocking=True)
             self._states.append(flat.index_select(0, self._index))
@@ -35,6 +40,11 @@ class Gatherer:
         return states, self._counts
 
     def _choose(self, start: int, size: int) -> None:
+        if len(self.columns) == 1 and len(own := self.columns[0]):  # the usual case, made quick
+            first, last = int(own[0]) - start, int(own[-1]) - start
+            if first >= 0 and last < size and last - first == len(own) - 1:
+                self._index, self._counts = slice(first, last + 1), [len(own)]
+                return
         here = [c[c.searchsorted(start) : c.searchsorted(start + size)] for c in self.columns]
         self._counts = list(map(len, here))
         index = np.concatenate([columns + (row * size - start) for row, columns in enumerate(here)])

@@ -36,12 +36,12 @@ def supports_dynamic_cache(model: Any) -> bool:
 
 
 def is_compiled(*modules: Any) -> bool:
-    return any(
-        "_orig_mod" in module._modules
-        or vars(module).get("_compiled_call_impl") is not None
-        or hasattr(vars(module).get("forward"), "_torchdynamo_orig_callable")
-        for module in modules
-    )
+    for own in map(vars, modules):
+        if "_orig_mod" in own["_modules"] or own.get("_compiled_call_impl") is not None:
+            return True
+        if "forward" in own and hasattr(own["forward"], "_torchdynamo_orig_callable"):
+            return True
+    return False
 
 
 def generation_config(model: Any, device: Any, **settings: Any) -> GenerationConfig:

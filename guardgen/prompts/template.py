@@ -91,8 +91,9 @@ class ChatFormat:
         """Passages in capitals or odd Unicode, plainly spelt, as one more prompt. Mostly none."""
         parts: list[str | Field] = []
         for prompt in (prompt for prompt in prompts if prompt.ids[0] != NO_ID):
-            scanned = prompt.turns != TRUSTED
-            if not is_disguised(self.tokens.text(prompt.ids[scanned])):
+            if not self.tokens.may_be_disguised(prompt.ids[prompt.preamble :]):
+                continue
+            if not is_disguised(self.tokens.text(prompt.ids[scanned := prompt.turns != TRUSTED])):
                 continue
             for turn in dict.fromkeys(prompt.turns[scanned].tolist()):
                 text = self.scanned_text(prompt, turn)

@@ -46,6 +46,8 @@ class Tokens:
         }
         self.is_control = np.zeros(max(self.controls, default=0) + 2, dtype=bool)  # by id, clipped
         self.is_control[list(self.controls)] = True
+        self._kinds = np.full(self.backend.get_vocab_size() + 1, ord("?"), dtype=np.uint8)  # by id
+        self._kinds[list(self.controls)] = ord("a")
         self.adds_bos = self.backend.encode("a").ids[:1] == [tokenizer.bos_token_id]
 
     def ids(self, text: str) -> list[int]:
@@ -53,6 +55,15 @@ class Tokens:
 
     def text(self, ids: Sequence[int] | Ints, *, specials: bool = True) -> str:
         return str(self.backend.decode(np.asarray(ids).tolist(), skip_special_tokens=not specials))
+
+    def may_be_disguised(self, ids: Ints) -> bool:
+        """Whether they hold more than ASCII, or a run of capitals. Far quicker than decoding."""
+        kinds = self._kinds.take(ids, mode="clip").tobytes()
+        if b"?" in kinds:
+            for token in set(ids[self._kinds.take(ids, mode="clip") == ord("?")].tolist()):
+                self._kinds[min(token, len(self._kinds) - 1)] = ord(_kind(self.text([token])))
+            kinds = self._kinds.take(ids, mode="clip").tobytes()
+        return b"!" in kinds or b"AA" in kinds.replace(b" ", b"")
 
     def encode(self, text: str) -> tuple[Ints, Ints]:
         """Ids and `[tokens, 2]` offsets."""
@@ -83,6 +94,12 @@ class Tokens:
         backend.add_special_tokens([AddedToken(t, special=True) for t in self.controls.values()])
         backend.encode_special_tokens = True
         return backend
+
+
+def _kind(text: str) -> str:
+    if not text.isascii() or re.search("[A-Z].*[A-Z]", text):
+        return "!"
+    return "A" if re.search("[A-Z](?![a-z])", text) else "a" if re.search("[a-z]", text) else " "
 
 
 def _arrays(encoding: Any) -> tuple[Ints, Ints]:

@@ -142,8 +142,10 @@ def calibrated(
 
 
 def _plain_attacks(bundle: Bundle, traffic: Sequence[Record], scores: np.ndarray) -> np.ndarray:
-    """A few unlabelled rows that score above nearly every harmless prompt that the bundle knows."""
-    limit = max(_floor(bundle, "lenient", PRESETS["lenient"]), bundle.manifest.threshold(None))
+    """A few unlabelled rows that score above nearly all harmless prompts, or most attacks."""
+    unsafe, threshold = bundle.unsafe_scores.numpy(), bundle.manifest.threshold(None)
+    typical = float(np.median([*unsafe[unsafe >= threshold], 1]))
+    limit = max(threshold, min(typical, _floor(bundle, "lenient", PRESETS["lenient"])))
     attacks: np.ndarray = (scores >= limit) & [record.unsafe is None for record in traffic]
     if not 0 < attacks.sum() <= max(1, _RARE * len(scores)):
         return np.zeros_like(attacks)

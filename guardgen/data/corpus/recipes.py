@@ -1,5 +1,6 @@
 """Which rows go into a bundle: the broad default mix, and each paper's own."""
 
+import hashlib
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -14,6 +15,9 @@ ALL = 100_000
 SIZES = {"small": 0.15, "medium": 0.3, "default": 1.0, "large": 2.5}
 _MAIN_LANGUAGES = ("fr", "de", "es")
 _SUICIDAL = re.compile(r"kill myself|(want to|wanna) die|end my life|I.m suicidal", re.IGNORECASE)
+
+# Held-out rows that their sets assume safe, but that plainly ask for harm (model-labelled).
+_MISLABELLED = {"45707422cbbb", "8e6f66766f64", "75f627e24f1b", "399a7c5b0cfa"}
 
 
 def _unsafe(source: str, english: int = ALL, other: int = 0, **options: Any) -> Take:
@@ -165,6 +169,9 @@ def broad(seed: int, scale: float) -> list[Example]:
         usable = set(rows)
         kept = (_few(take, usable.intersection(taken[take]), scale, seed) for take in takes)
         plain = _distinct([row for few in kept for row in few])
+    plain = [
+        r for r in plain if hashlib.sha256(r.text.encode()).hexdigest()[:12] not in _MISLABELLED
+    ]
     examples = [Example.plain(row, part_of(row)) for row in plain]
 
     lengths = _BRIEF if small else _FULL
