@@ -12,7 +12,10 @@ from guardgen import AuditLog, GuardedModel, train, tune
 from guardgen.bundle.manifest import FORMAT
 from guardgen.detectors.registry import DETECTORS
 from guardgen.hf.loading import load_model
+from guardgen.training import fit_judgement
 
+# So that the token scan reads its closing tokens, which the toy task hardly needs.
+fit_judgement._MIN_ROWS, fit_judgement._MIN_WEIGHT = 5, -1
 frozen = Path(__file__).parent / "frozen"
 if not (frozen / "model").exists():
     make_model(hidden_size=16, intermediate_size=16, head_dim=4).save_pretrained(frozen / "model")
@@ -24,9 +27,7 @@ folder, prompts, scores = frozen / f"format-{FORMAT}", [SAFE, UNSAFE, "tea zap",
 mistakes = [{"text": f"{word} zap #{n}", "label": 0} for n, word in enumerate(BAD_WORDS * 3)]
 prompts.append(mistakes[0]["text"])
 for name in DETECTORS:
-    bundle = train(
-        model, tokenizer, detector=name, data=toy_rows(2400 if name == "tokenscan" else 240)
-    )
+    bundle = train(model, tokenizer, detector=name, data=toy_rows())
     # Tuned, so that every kind of array is in it.
     guarded = GuardedModel(model, tokenizer, bundle=bundle, threshold=0.3)
     bundle = tune(guarded, mistakes, force=True, out=folder / name)

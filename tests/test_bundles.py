@@ -315,6 +315,8 @@ def test_a_mistyped_path_is_not_looked_up_on_the_hub(folder, monkeypatch):
 
 @pytest.mark.parametrize("log", sorted(FROZEN.glob("format-*/*.jsonl")), ids=lambda path: path.stem)
 def test_frozen_audit_logs_still_calibrate(log):
-    bundle = calibrate(Bundle.load(log.with_suffix("")), [log, log], fpr=0.1, confidence=0.5)
+    bundle = calibrate(
+        Bundle.load(log.with_suffix("")), [log, log], fpr=0.1, confidence=0.5, force=True
+    )
     scores = json.loads((log.parent / "scores.json").read_text())[log.stem].values()
     assert bundle.manifest.threshold(None) == pytest.approx(min(1, max(scores)))

@@ -13,7 +13,10 @@ import guardgen
 from guardgen import Bundle, BundleError, GuardedModel, GuardError, InputError, WorseGuard
 from guardgen.bundle.folders import install_path
 from guardgen.detectors.base import logit
+from guardgen.prompts.template import ChatFormat
 from guardgen.training import activations
+from guardgen.training.dataset import tokenised
+from guardgen.training.fit_judgement import fit_judgement
 from guardgen.training.train import Plan
 
 
@@ -165,3 +168,15 @@ def test_a_narrow_guard_is_shown_for_what_it_is(train, tmp_path, capsys, monkeyp
     with pytest.raises(WorseGuard, match=r"everyday prompts flagged would rise.*--with-corpus"):
         train(out=tmp_path / "second")
     assert train(out=tmp_path / "second", force=True).scorer == bundle.scorer
+
+
+def test_the_closing_tokens_count_only_where_they_add_to_the_scan(model, tokenizer):
+    data = tokenised(
+        Plan(data=toy_rows(2400)).own(),
+        ChatFormat(tokenizer),
+        activations.ActivationCache(model, model.model.layers),
+    )
+    view = activations.View("tokens", (1, 2), data.prompts[:200])
+    _, of_a_blind_scan = fit_judgement(data, view, lambda _, rows: np.full(len(rows), 0.5))
+    arrays, _ = fit_judgement(data, view, lambda _, rows: rows.labels.astype(float))
+    assert of_a_blind_scan == 1 and not arrays
