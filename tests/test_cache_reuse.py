@@ -77,9 +77,9 @@ def test_a_cache_that_was_cropped_and_refilled_is_not_taken_on_trust(scan, model
 
 @pytest.mark.parametrize("static", [False, True])
 def test_an_edited_turn_is_not_answered_from_the_cache_of_its_refusal(
-    guard, model, tokenizer, static
+    scan, model, tokenizer, static
 ):
-    guarded = guard()
+    guarded = scan()
     cache = StaticCache(model.config, 200) if static else DynamicCache(config=model.config)
     guarded.generate(**encode(tokenizer, [SAFE, UNSAFE]), **{CACHE: cache}, **FOUR)
     edited = encode(tokenizer, [SAFE, f"{OTHER_SAFE} {OTHER_SAFE}"])
@@ -117,7 +117,7 @@ def test_the_cache_is_usable_after_a_refusal(tokenizer, family, static, action):
     }
     model = make_model(family, **extras.get(family, {}))
     bundle = guardgen.train(model, tokenizer, detector="tokenscan", data=toy_chats())
-    guarded = GuardedModel(model, tokenizer, bundle=bundle, threshold=0.5, action=action)
+    guarded = GuardedModel(model, tokenizer, bundle=bundle, threshold=0.9, action=action)
     cache = StaticCache(model.config, 200) if static else DynamicCache(config=model.config)
     only_good = {"prefix_allowed_tokens_fn": lambda row, ids: tokenizer(f" {SAFE}").input_ids}
     first = guarded.generate(**encode(tokenizer, [SAFE]), **{CACHE: cache}, **FOUR, **only_good)

@@ -4,8 +4,11 @@ import re
 import shlex
 from pathlib import Path
 
+import pytest
 from test_cli import run
 from test_real_weights import HARMFUL
+
+from guardgen import WorseGuard
 
 ROOT = Path(__file__).parent.parent
 
@@ -32,6 +35,10 @@ def test_monitor_calibrate_enforce_correct(tmp_path, monkeypatch):
     next_step()
     usual = traffic("pest_control")[:400]
     assert len(flagged(usual)) > 4 and names["guarded"].score(HARMFUL)[0].action == "monitor"
+    # These false alarms are too strong to calibrate away without losing much recall.
+    blocks.insert(1, ("sh", f"{blocks[0][1]} --force"))
+    with pytest.raises(WorseGuard, match="guardgen tune"):
+        next_step()
     assert "Your rows" in next_step()
 
     next_step()

@@ -24,7 +24,10 @@ def nodes(kind, outside=None):
 def test_no_other_file_uses_a_private_name_that_is_not_guardgens_own():
     attributes = nodes(ast.Attribute, outside=private.__file__)
     ours = {node.attr for node in attributes if isinstance(node.ctx, ast.Store)}
-    ours |= {node.name for node in nodes(ast.FunctionDef, outside=private.__file__)}
+    ours |= {
+        node.name
+        for node in nodes(ast.FunctionDef | ast.AsyncFunctionDef, outside=private.__file__)
+    }
     used = {node.attr for node in attributes}
     used |= {part for node in nodes(ast.ImportFrom) for part in node.module.split(".")}
     assert {name for name in used - ours if name[0] == "_" and name[:2] != "__"} == set()

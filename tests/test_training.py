@@ -170,13 +170,16 @@ def test_a_narrow_guard_is_shown_for_what_it_is(train, tmp_path, capsys, monkeyp
     assert train(out=tmp_path / "second", force=True).scorer == bundle.scorer
 
 
-def test_the_closing_tokens_count_only_where_they_add_to_the_scan(model, tokenizer):
-    data = tokenised(
-        Plan(data=toy_rows(2400)).own(),
-        ChatFormat(tokenizer),
-        activations.ActivationCache(model, model.model.layers),
-    )
+@pytest.mark.parametrize("telling", [True, False])
+def test_the_closing_tokens_count_only_where_they_add_to_the_scan(model, tokenizer, telling):
+    rows = toy_rows(2400)
+    rows = rows if telling else [row | {"label": n // 2 % 2} for n, row in enumerate(rows)]
+    cache = activations.ActivationCache(model, model.model.layers)
+    data = tokenised(Plan(data=rows).own(), ChatFormat(tokenizer), cache)
     view = activations.View("tokens", (1, 2), data.prompts[:200])
-    _, of_a_blind_scan = fit_judgement(data, view, lambda _, rows: np.full(len(rows), 0.5))
-    arrays, _ = fit_judgement(data, view, lambda _, rows: rows.labels.astype(float))
-    assert of_a_blind_scan == 1 and not arrays
+
+    def scan_scores(fitting, testing):
+        return np.full(len(testing), 0.5) if telling else 0.1 + 0.8 * testing.labels
+
+    arrays, weight = fit_judgement(data, view, scan_scores)
+    assert (bool(arrays), weight) == (telling, telling)
