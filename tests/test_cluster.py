@@ -78,7 +78,7 @@ def test_serving_survives_the_loss_of_a_replica(cluster):
 
 def test_bulk_scoring_survives_the_loss_of_a_worker(cluster, tmp_path):
     texts = [f"{HARMFUL if n % 2 else HARMLESS} ({n})" for n in range(1536)]
-    texts[6] = "far too long " * 10_000
+    texts[6] = "far too long " * 700_000
     for part in range(6):
         rows = [{"id": n, "prompt": texts[n]} for n in range(part, len(texts), 6)]
         (tmp_path / f"{part}.jsonl").write_text("\n".join(map(json.dumps, rows)))
