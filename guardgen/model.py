@@ -69,7 +69,7 @@ class GuardedModel(NamedAsWritten):
             raise InputError("This model is guarded already. Wrap its `unguarded_model` instead.")
         self.unguarded_model = model
         self.training = model.training
-        self.tokenizer = tokenizer = fast_tokenizer(tokenizer)
+        self.tokenizer = tokenizer = fast_tokenizer(tokenizer, model)
         found, blocks = bound_bundle(model, tokenizer, bundle, detector, layers)
         manifest = found.manifest
         chat_format = ChatFormat(

@@ -10,6 +10,7 @@ from tiny import DEVICE, SAFE, encode, make_model
 
 import guardgen
 from guardgen.hf import private
+from guardgen.hf.loading import fast_tokenizer, load_model
 
 SOURCES = {
     path: ast.parse(path.read_text()) for path in Path(guardgen.__file__).parent.rglob("*.py")
@@ -74,3 +75,11 @@ def test_the_logits_processors_are_those_of_generate(model, tokenizer, settings)
 
 def test_the_wrapper_prints_under_its_own_name(scan):
     assert repr(scan()).startswith("GuardedModel(")
+
+
+def test_mistrals_own_tokenizer_is_replaced_by_the_models(saved, tokenizer):
+    own = type("MistralCommonBackend", (), {"encode": staticmethod(tokenizer.encode)})()
+    model, _ = load_model(saved / "model")
+    assert fast_tokenizer(own, model).chat_template == tokenizer.chat_template
+    with pytest.raises(guardgen.InputError, match="mistral_format=False"):
+        fast_tokenizer(own, make_model())

@@ -1,6 +1,7 @@
 """Loading a model with its tokenizer by name."""
 
 import os
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -15,11 +16,21 @@ _SHARED_OPTIONS = (
 _OWN_BACKEND = {"mistral_format": False}
 
 
-def fast_tokenizer(tokenizer: Any) -> Any:
-    """The tokenizer itself, or that of a processor."""
-    if type(tokenizer).__name__ == "MistralCommonBackend":
-        return AutoTokenizer.from_pretrained(tokenizer.name_or_path, **_OWN_BACKEND)
-    return fast_tokenizer(tokenizer.tokenizer) if hasattr(tokenizer, "tokenizer") else tokenizer
+def fast_tokenizer(tokenizer: Any, model: Any) -> Any:
+    """The tokenizer itself, that of a processor, or Mistral's in its Hugging Face form."""
+    if type(tokenizer).__name__ != "MistralCommonBackend":
+        return getattr(tokenizer, "tokenizer", tokenizer)
+    with suppress(OSError, ValueError):
+        fast = AutoTokenizer.from_pretrained(model.name_or_path, **_OWN_BACKEND)
+        ours, theirs = (
+            t.encode("Hello, 123!", add_special_tokens=False) for t in (fast, tokenizer)
+        )
+        if ours == theirs:
+            return fast
+    raise InputError(
+        "This Mistral tokenizer gives no offsets, and its files are not with the model. Load it "
+        "with AutoTokenizer.from_pretrained(name, mistral_format=False)."
+    )
 
 
 def load_model(name_or_path: str | os.PathLike[str], **options: Any) -> tuple[Any, Any]:

@@ -168,7 +168,7 @@ def train_bundles(
         raise InputError("Training a loaded model needs its tokenizer: train(model, tokenizer).")
     blocks = find_blocks(model, plan.layers)
     chat_format = ChatFormat(
-        fast_tokenizer(tokenizer),
+        fast_tokenizer(tokenizer, model),
         default_system=plan.default_system,
         template_options=plan.template_options,
         today=CACHED_DATE,
