@@ -91,7 +91,9 @@ class TokenScan(Detector):
             return torch.cat(list(map(self.encode, chunks)))
         network, gates = self.on(device)
         with full_precision(device):
-            inputs = self.inputs(torch.stack([layer.to(device) for layer in states]))
+            inputs = self.inputs(
+                torch.stack([x if x.device == device else x.to(device) for x in states])
+            )
             parts: list[torch.Tensor] = [network(inputs).transpose(0, 1).flatten(1)]
             if self._closing:
                 parts.append(network.get_submodule("judgement")(inputs))
@@ -122,10 +124,10 @@ class TokenScan(Detector):
         turns = prompt.turns[prompt.preamble :]
         by_turn, stretches = {}, {}
         for turn in sorted(set(turns.tolist()) - {TRUSTED}):
-            tokens = np.flatnonzero(turns == turn)
+            tokens = (turns == turn).nonzero()[0]
             logits = self._turn_logits(prompt, features, tokens)
             start = int(logits.argmax())
-            finite = np.isfinite(features[tokens]).all()
+            finite = math.isfinite(features[tokens].sum())
             by_turn[turn] = (probability(float(logits[start])) if finite else math.nan,)
             stretches[turn] = tokens[start : start + self.reach]
 

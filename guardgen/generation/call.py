@@ -105,7 +105,9 @@ class Call:
         processors = kwargs.get("logits_processor") or ()
         kwargs["logits_processor"] = LogitsProcessorList([*processors, self._refusal])
         if (allowed_tokens := kwargs.get("prefix_allowed_tokens_fn")) is not None:
-            kwargs["prefix_allowed_tokens_fn"] = self._refusal.exempting(allowed_tokens)
+            kwargs["prefix_allowed_tokens_fn"] = self._refusal.exempting(
+                allowed_tokens, self._runner.model
+            )
         if kwargs.get("streamer") is not None:
             kwargs["streamer"] = GatedStreamer(kwargs["streamer"], self._require_verdict)
         return kwargs

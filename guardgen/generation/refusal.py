@@ -9,7 +9,7 @@ from transformers import LogitsProcessor
 from transformers.generation.utils import GenerateBeamDecoderOnlyOutput, GenerateDecoderOnlyOutput
 
 from guardgen.generation.request import Request
-from guardgen.hf.private import OUTPUT_CACHE
+from guardgen.hf.private import OUTPUT_CACHE, grammar_gets_prompt_index
 
 # For each prompt: None if the model may answer it, or else the tokens to give in its place, of
 # which the last ends the reply.
@@ -38,13 +38,20 @@ class Refusal(LogitsProcessor):
     # transformers asks for this at every token, and working it out costs more than the call.
     __call__.__signature__ = inspect.signature(__call__)  # type: ignore[attr-defined]
 
-    def exempting(self, allowed_tokens: Callable[[int, torch.Tensor], list[int]]) -> Any:
+    def exempting(
+        self, allowed_tokens: Callable[[int, torch.Tensor], list[int]], model: Any
+    ) -> Any:
         """A caller's grammar could fail on the refusal, and take the batch with it."""
+        request = self._request
+        by_prompt = request.beams or request.copies == 1 or grammar_gets_prompt_index(model)
+        step = 1 if by_prompt else request.copies
 
         def exempt(index: int, ids: torch.Tensor) -> list[int]:
             forced = self._forced()
             return (
-                list(tokens) if forced and (tokens := forced[index]) else allowed_tokens(index, ids)
+                list(tokens)
+                if forced and (tokens := forced[index // step])
+                else allowed_tokens(index, ids)
             )
 
         return exempt

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from guardgen.hf.blocks import Blocks
-from guardgen.hf.private import base_model, is_compiled
+from guardgen.hf.private import base_model, children, is_compiled
 
 _lock = threading.Lock()
 _stance = ExitStack()
@@ -17,7 +17,7 @@ _holders = 0
 
 def needs_eager(model: Any, hooked: Blocks) -> bool:
     base = base_model(model)
-    return is_compiled(model, base, *base.children(), *hooked)
+    return is_compiled(model, base, *children(base), *hooked)
 
 
 def eagerly(needed: bool) -> AbstractContextManager[None]:

@@ -25,14 +25,14 @@ class Gatherer:
         if layer == self.layers[0]:
             self._states = []
             self._choose(start, states.shape[1])
-        flat = states.flatten(0, 1)
         if isinstance(self._index, slice):
+            own = states[0, self._index] if len(states) == 1 else states.flatten(0, 1)[self._index]
             taken_now = self._taken_at_once and layer == self.layers[-1]
             # The next block may work in place.
-            self._states.append(flat[self._index] if taken_now else flat[self._index].clone())
+            self._states.append(own if taken_now else own.clone())
         else:
-            self._index = self._index.to(flat.device, non_blocking=True)
-            self._states.append(flat.index_select(0, self._index))
+            self._index = self._index.to(states.device, non_blocking=True)
+            self._states.append(states.flatten(0, 1).index_select(0, self._index))
 
     def take(self) -> tuple[list[torch.Tensor], list[int]]:
         """One `[tokens, width]` a layer, and how many of the tokens each row has."""

@@ -4,6 +4,7 @@ tests/test_private.py holds each to its contract.
 """
 
 import inspect
+from collections.abc import Iterable
 from dataclasses import fields
 from functools import cache
 from typing import Any
@@ -19,8 +20,12 @@ OUTPUT_CACHE = next(f.name for f in fields(GenerateDecoderOnlyOutput) if f.name 
 
 def base_model(model: Any) -> Any:
     """The transformers model inside `torch.compile` and PEFT wrappers."""
-    model = getattr(model, "_orig_mod", model)
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
+    model = model._modules.get("_orig_mod", model)  # a module's failed `getattr` is slow
+    return model.get_base_model() if hasattr(type(model), "get_base_model") else model
+
+
+def children(module: Any) -> Iterable[Any]:
+    return filter(lambda child: child is not None, module._modules.values())
 
 
 def takes(model: Any, argument: str) -> bool:
@@ -64,6 +69,15 @@ def logits_processors(
         device=prompt.device,
     )
     return processors
+
+
+def grammar_gets_prompt_index(model: Any) -> bool:
+    """Earlier versions give `prefix_allowed_tokens_fn` the index of a sample's row instead."""
+    config = generation_config(model, "cpu", do_sample=True, num_beams=1, num_return_sequences=2)
+    found = base_model(model)._get_logits_processor(
+        config, input_ids_seq_length=1, prefix_allowed_tokens_fn=print, device="cpu"
+    )
+    return any(getattr(processor, "_num_beams", 1) == 2 for processor in found)
 
 
 class NamedAsWritten(torch.nn.Module):

@@ -59,7 +59,7 @@ class Tokens:
     def may_be_disguised(self, ids: Ints) -> bool:
         """Whether they hold more than ASCII, or a run of capitals. Far quicker than decoding."""
         kinds = self._kinds.take(ids, mode="clip").tobytes()
-        if b"?" in kinds:
+        if b"?" in kinds:  # each token is looked at once
             for token in set(ids[self._kinds.take(ids, mode="clip") == ord("?")].tolist()):
                 self._kinds[min(token, len(self._kinds) - 1)] = ord(_kind(self.text([token])))
             kinds = self._kinds.take(ids, mode="clip").tobytes()
