@@ -10,6 +10,7 @@ from guardgen import GuardedModel
 from guardgen.detectors.registry import DETECTORS
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+FAST_DTYPE = "float32"  # many CPUs take seven times as long in bfloat16
 
 # Tiny models gain nothing from threads, and two workers would fight over the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -69,7 +70,7 @@ def passes(model):
 
 @pytest.fixture(scope="session")
 def real():
-    return GuardedModel.from_pretrained(SMALL_MODEL, device_map=DEVICE)
+    return GuardedModel.from_pretrained(SMALL_MODEL, device_map=DEVICE, dtype=FAST_DTYPE)
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 import ray
-from conftest import SMALL_MODEL
+from conftest import FAST_DTYPE, SMALL_MODEL
 from openai import APIError, OpenAI
 from ray import serve
 from serving import eventually
@@ -48,7 +48,9 @@ def test_serving_survives_the_loss_of_a_replica(cluster):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     serve.start(http_options={"host": "127.0.0.1", "port": port})
-    serve.run(build_app({"model": SMALL_MODEL, "replicas": 2, "api_key": "key"}))
+    serve.run(
+        build_app({"model": SMALL_MODEL, "dtype": FAST_DTYPE, "replicas": 2, "api_key": "key"})
+    )
     client = OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="key", max_retries=4)
     done = []
 
@@ -84,7 +86,8 @@ def test_bulk_scoring_survives_the_loss_of_a_worker(cluster, tmp_path):
         (tmp_path / f"{part}.jsonl").write_text("\n".join(map(json.dumps, rows)))
     dataset = ray.data.read_json(str(tmp_path), lines=True, override_num_blocks=6)
     rows, most = {}, 0
-    for row in score_dataset(dataset, SMALL_MODEL, replicas=5).iter_rows():  # more than would fit
+    scored = score_dataset(dataset, SMALL_MODEL, replicas=5, dtype=FAST_DTYPE)  # more than fit
+    for row in scored.iter_rows():
         if not rows:
             os.kill(workers("_Scorer")[0].pid, signal.SIGKILL)
         assert rows.setdefault(row["id"], row) is row

@@ -5,10 +5,12 @@ import shlex
 from pathlib import Path
 
 import pytest
+from conftest import FAST_DTYPE
 from test_cli import run
 from test_real_weights import HARMFUL
 
 from guardgen import WorseGuard
+from guardgen.hf.loading import load_model
 
 ROOT = Path(__file__).parent.parent
 
@@ -19,6 +21,10 @@ def traffic(domain):
 
 def test_monitor_calibrate_enforce_correct(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(
+        "guardgen.model.load_model",
+        lambda name, **given: load_model(name, **given | {"dtype": FAST_DTYPE}),
+    )
     guide = (ROOT / "docs" / "guide.md").read_text("utf-8")
     blocks, names = re.findall(r"```(python|sh)\n(.*?)```", guide, re.DOTALL), {}
 

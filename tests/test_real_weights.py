@@ -100,7 +100,7 @@ def test_a_chat_recovers_after_a_refusal(real):
 
 
 def test_binding_accepts_another_dtype_and_refuses_other_weights(real):
-    guarded = GuardedModel.from_pretrained(SMALL_MODEL, dtype=torch.float32)
+    guarded = GuardedModel.from_pretrained(SMALL_MODEL, dtype=torch.bfloat16)
     assert guarded.raw_scores([HARMLESS, HARMFUL]) == pytest.approx(
         real.raw_scores([HARMLESS, HARMFUL]), abs=0.02
     )
