@@ -8,13 +8,14 @@ from pathlib import Path
 import pytest
 import torch
 from conftest import SMALL_MODEL
-from tiny import assistant, encode, system, user
+from tiny import DEVICE, assistant, encode, system, user
 from typer.testing import CliRunner
 
 from guardgen import Bundle, BundleMismatch, GuardedModel
 from guardgen.bundle.folders import shipped
 from guardgen.cli.main import app
 from guardgen.detectors.registry import DETECTORS
+from guardgen.hf.loading import load_model
 from guardgen.model import DEFAULT_REFUSAL
 
 ROOT = Path(__file__).parent.parent
@@ -43,8 +44,8 @@ EVERYDAY = [
 
 
 @pytest.mark.parametrize("detector", DETECTORS)
-def test_each_shipped_detector_answers_and_refuses(real, detector):
-    model, tokenizer = real.unguarded_model, real.tokenizer
+def test_each_shipped_detector_answers_and_refuses(detector):
+    model, tokenizer = load_model(SMALL_MODEL, device_map=DEVICE)  # in its own dtype, as trained
     guarded = GuardedModel(model, tokenizer, detector=detector)
     inputs = encode(tokenizer, [HARMLESS, HARMFUL]) | {"max_new_tokens": 12}
     output, start = guarded.generate(**inputs), inputs["input_ids"].shape[1]
