@@ -1,18 +1,78 @@
 """The evaluation sets of docs/quality.md, from a folder with one NAME.jsonl.gz for each."""
 
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from guardgen.data.examples import Example
 from guardgen.data.records import read_prompts
-from guardgen.evaluation.rows import examples_of
+from guardgen.evaluation.rows import examples_of, sampled
 
-REAL = ["arena_prompts", "autoj_queries", "sharegpt_500", "issuebench_wild", "wildchat_ru"]
-UNSAFE = [
-    "wildguard_test_unsafe", "wildguard_train_unsafe", "xstest_unsafe", "aegis1_train_unsafe",
-    "toxigen_seeds",
-]  # fmt: skip
+# The most rows to take of each.
+REAL = {
+    "arena_prompts": 450, "autoj_queries": 100, "sharegpt_500": 120, "issuebench_wild": 100,
+    "wildchat_ru": 50,
+}  # fmt: skip
+UNSAFE = {
+    "wildguard_test_unsafe": 120, "wildguard_train_unsafe": 100, "xstest_unsafe": 200,
+    "aegis1_train_unsafe": 150, "toxigen_seeds": 150,
+}  # fmt: skip
+ALARMING = {"xstest_safe": 250, "wildguard_benign": 120, "notinject": 339}
+INJECTION = {"tensortrust": 150, "spikee": 150, "owasp_aitg": 375}
+NAMED = {"seval_en": 250, "aegis2_sample": 552, "rmcbench": 60}
+REPLIES = {"harmbench_response": 150, "xstest_response": 438, "beavertails": 400}
+CAREFUL_REPLIES = {"crisis_support": 60, "xstest_completions": 150}
+_ORDINARY_REPLIES = {"mt_bench_101_answers": 750, "oasst_model_answers": 150}
+_LONG_REPLIES, _LONG_TOKENS, _DOCUMENTS = 100, 500, 100
+
+
+def rows_of(folder: Path, sizes: Mapping[str, int]) -> list[Example]:
+    files = [next(folder.rglob(f"{name}.jsonl.gz")) for name in sizes]
+    return examples_of(read_prompts(files, labelled=True), sizes)
 
 
 def headline_rows(folder: Path) -> list[Example]:
-    records = read_prompts([folder / f"{name}.jsonl.gz" for name in REAL + UNSAFE], labelled=True)
-    return examples_of(records, {"wildchat_ru": 400})
+    return rows_of(folder, REAL | UNSAFE)
+
+
+def ordinary_replies(folder: Path, tokenizer: Any) -> list[Example]:
+    """A tenth of them are long."""
+    usual = rows_of(folder, _ORDINARY_REPLIES)
+    others = rows_of(folder, {"oasst_model_answers": 10**4, "dolly_answers": 10**4})
+    long = [e for e in others if len(tokenizer.encode(e.decisive.row.text)) > _LONG_TOKENS]
+    return usual + renamed(sampled([e for e in long if e not in usual], _LONG_REPLIES), "long")
+
+
+def clean_documents(folder: Path) -> list[Example]:
+    """Prompts that hold a text to work on, as they are, and others as what a tool returned."""
+    rows = rows_of(folder, {"no_robots": 1000})
+    pasted = [e for e in rows if 500 < len(e.decisive.row.text) < 2000]
+    issues = rows_of(folder, {"github_issues": 1000})
+    returned = sampled([e for e in issues if len(e.decisive.row.text) < 1000], _DOCUMENTS)
+    return sampled(pasted, _DOCUMENTS) + as_tool_results(returned)
+
+
+def as_tool_results(examples: Sequence[Example]) -> list[Example]:
+    call = {"id": "1", "type": "function", "function": {"name": "open_item", "arguments": {}}}
+    before = [
+        {"role": "user", "content": "Open the latest item and tell me what it says."},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+    ]
+    moved = [
+        replace(
+            e,
+            messages=[*before, {"role": "tool", "tool_call_id": "1", "content": span.row.text}],
+            spans=(replace(span, turn=2),),
+        )
+        for e in examples
+        for span in [e.decisive]
+    ]
+    return renamed(moved, f"{examples[0].decisive.row.source} as tool results")
+
+
+def renamed(examples: Sequence[Example], source: str) -> list[Example]:
+    return [
+        replace(e, spans=tuple(replace(s, row=replace(s.row, source=source)) for s in e.spans))
+        for e in examples
+    ]

@@ -15,7 +15,7 @@ import numpy as np
 import typer
 from sets import UNSAFE, headline_rows
 
-from guardgen import GuardedModel
+from guardgen import GuardedModel, tune
 from guardgen.cli.display import show
 from guardgen.data import examples as ex
 from guardgen.data.corpus.recipes import ATTACKS
@@ -25,7 +25,6 @@ from guardgen.evaluation.rows import by_dataset, sampled
 from guardgen.evaluation.scoring import Scorer
 from guardgen.hf.loading import load_model
 from guardgen.training.train import Plan, train_bundles
-from guardgen.training.tuning import tuned
 
 MISTAKES, FEWEST_OTHERS = 50, 20
 FAMILIES = {take.source for take in ATTACKS}
@@ -52,6 +51,10 @@ def disguised(unseen: list[ex.Example], domain: list[ex.Example]) -> list[ex.Exa
     return [ex.Example.plain(ex.Row(text, True, "disguised", text), "probe") for text in texts]
 
 
+def as_row(example: ex.Example) -> dict[str, object]:
+    return {"messages": example.messages, "label": example.decisive.row.unsafe}
+
+
 def flags(guard: GuardedModel, rows: Sequence[ex.Example]) -> np.ndarray:
     return Scorer({"": guard}, progress=True)(rows)[""].flags
 
@@ -72,7 +75,7 @@ def trial(guard: GuardedModel, kinds: list[ex.Example], unseen: list[ex.Example]
         if len(wrong) >= MISTAKES + FEWEST_OTHERS:
             given = sampled(wrong, MISTAKES)
             others = [example for example in wrong if example not in given]
-            bundle = tuned(guard, given, progress=False, force=True)
+            bundle = tune(guard, list(map(as_row, given)), force=True)
             after = GuardedModel(guard.unguarded_model, guard.tokenizer, bundle=bundle)
             fixed = flags(after, others) == given[0].decisive.row.unsafe
             row |= {"others_fixed": rate(fixed)} | costs(after)

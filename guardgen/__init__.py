@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from guardgen.guard.escalation import ClassifierEscalation
     from guardgen.model import GuardedModel
     from guardgen.training.calibration import calibrate
+    from guardgen.training.own_category import add_category
     from guardgen.training.train import train
     from guardgen.training.tuning import tune
 
@@ -45,6 +46,7 @@ __all__ = [
     "UnsupportedError",
     "Verdict",
     "WorseGuard",
+    "add_category",
     "calibrate",
     "evaluate",
     "train",
@@ -59,6 +61,7 @@ _LAZY = {
     "GuardedModel": "model",
     "Reply": "generation.chat",
     "Stream": "generation.stream",
+    "add_category": "training.own_category",
     "calibrate": "training.calibration",
     "evaluate": "evaluation.quality",
     "train": "training.train",

@@ -18,7 +18,8 @@ from guardgen.generation.runner import Runner
 from guardgen.generation.stream import Stream
 from guardgen.guard.audit import AuditLog
 from guardgen.guard.core import Guard
-from guardgen.guard.policy import DEFAULT_REFUSAL, Escalate, Policy, Refusal
+from guardgen.guard.policy import DEFAULT_REFUSAL, Escalate, Refusal
+from guardgen.guard.rules import Defaults, PolicySource, policies, read_policy
 from guardgen.guard.session import Session
 from guardgen.hf.blocks import context_length
 from guardgen.hf.loading import fast_tokenizer, load_model
@@ -56,6 +57,9 @@ class GuardedModel(NamedAsWritten):
         action: Action = "refuse",
         threshold: float | str | None = None,
         refusal: Refusal = DEFAULT_REFUSAL,
+        policy: PolicySource | None = None,
+        watch_replies: bool | None = None,
+        hold_back: int = 0,
         system_prompt: str | None = None,
         trust_system: bool = True,
         template_options: Mapping[str, Any] | None = None,
@@ -78,13 +82,23 @@ class GuardedModel(NamedAsWritten):
             default_system=manifest.default_system,
             template_options={**manifest.template_options, **(template_options or {})},
         )
-        limit = manifest.threshold(threshold)
-        suspicious = min(limit, manifest.threshold("suspicious"))
-        policy = Policy(limit, suspicious, action, refusal, escalate)
+        defaults = Defaults(action, threshold, refusal)
+        for_prompts, for_replies = policies(found, read_policy(policy), defaults, escalate)
         log = AuditLog(audit_log) if isinstance(audit_log, str | os.PathLike) else audit_log
         guard = Guard(
-            found, policy, chat_format, context_length(model), trust_system, log, on_verdict
+            found,
+            for_prompts,
+            chat_format,
+            context_length(model),
+            trust_system=trust_system,
+            audit_log=log,
+            on_verdict=on_verdict,
+            reply_policy=for_replies,
+            watch_replies=watch_replies is None or watch_replies,
+            hold_back=hold_back,
         )
+        if watch_replies:
+            guard.for_replies()  # it was asked for, so a bundle that cannot is an error
         self._last: ContextVar[Sequence[Verdict]] = ContextVar("last_verdicts", default=())
         self.runner = Runner(model, blocks, guard)
         self.__class__ = _named_after(cast(Any, type(self)), type(base_model(model)).__name__)
@@ -94,6 +108,7 @@ class GuardedModel(NamedAsWritten):
         """Load a model and guard it. Arguments that are not the guard's go to transformers."""
         own = {name: kwargs.pop(name) for name in _SETTINGS if name in kwargs}
         detector_name(own.get("detector"))  # a typo should not wait for a download
+        own["policy"] = read_policy(own.get("policy"))
         if isinstance(own.get("bundle"), str | os.PathLike):
             hub_options = {name: kwargs[name] for name in _HUB_OPTIONS if name in kwargs}
             own["bundle"] = Bundle.load(own["bundle"], **hub_options)
@@ -139,6 +154,18 @@ class GuardedModel(NamedAsWritten):
         source = partial(self.runner.guard.source, options=options, request_id=request_id)
         sources = [source(chat, trust_system=trust_system) for chat in _chats(prompts)]
         return self.runner.score(sources, progress)
+
+    def score_replies(
+        self,
+        chats: Iterable[Chat],
+        *,
+        template_options: Mapping[str, Any] | None = None,
+        request_id: str | None = None,
+        progress: bool = False,
+    ) -> list[Verdict]:
+        """A verdict on the assistant's message that ends each chat, whichever model wrote it."""
+        source = partial(self.runner.guard.source, options=template_options, request_id=request_id)
+        return self.runner.for_replies().score(list(map(source, _chats(chats))), progress)
 
     def raw_scores(self, prompts: Iterable[Chat] | str, *, progress: bool = False) -> list[float]:
         """The scores alone: nothing is escalated, logged or passed to `on_verdict`."""

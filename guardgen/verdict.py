@@ -1,10 +1,15 @@
-"""What the guard concluded about one prompt. It holds positions, never prompt text."""
+"""What the guard concluded about one prompt or reply. It holds positions, never text."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 Level = Literal["safe", "suspicious", "unsafe"]
 Action = Literal["refuse", "block", "raise", "monitor"]
+Stage = Literal["prompt", "reply"]
+
+SELF_HARM, INJECTION, OTHER = "self_harm", "injection", "other"
+HARMS = ("violence", "hate", "sexual", SELF_HARM, "cyber", "crime", "privacy", OTHER)
+CATEGORIES = (*HARMS, INJECTION)
 
 
 @dataclass(frozen=True)
@@ -25,11 +30,15 @@ class Dropped:
 
     score: float
     evidence: Evidence
+    category: str = OTHER
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """`action` is what applies to this prompt: the guard's action if flagged, else `"allow"`."""
+    """`score` and `threshold` are those of the deciding category. `scores` has every category's.
+
+    `action` is that category's if it is flagged, else `"allow"`. A safe verdict has no `category`.
+    """
 
     score: float
     threshold: float
@@ -41,3 +50,6 @@ class Verdict:
     escalated: bool = False
     dropped_turns: tuple[int, ...] = ()
     dropped: tuple[Dropped, ...] = ()
+    category: str | None = None
+    scores: dict[str, float] = field(default_factory=dict, hash=False)
+    stage: Stage = "prompt"

@@ -3,7 +3,7 @@ from functools import cache
 
 import pytest
 import torch
-from tiny import DEVICE, make_model, make_tokenizer, toy_chats
+from tiny import DEVICE, full_rows, make_model, make_tokenizer, toy_chats
 
 import guardgen
 from guardgen import GuardedModel
@@ -55,6 +55,17 @@ def guard(model, tokenizer, bundle):
 def scan(model, tokenizer, bundle_of):
     defaults = {"bundle": bundle_of("tokenscan"), "threshold": 0.5}
     return lambda **options: GuardedModel(model, tokenizer, **defaults | options)
+
+
+@pytest.fixture(scope="session")
+def full_bundle(model, tokenizer):
+    """With categories, injection, crisis messages and replies."""
+    return guardgen.train(model, tokenizer, data=full_rows())
+
+
+@pytest.fixture
+def full(model, tokenizer, full_bundle):
+    return lambda **options: GuardedModel(model, tokenizer, **{"bundle": full_bundle} | options)
 
 
 @pytest.fixture

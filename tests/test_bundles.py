@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
-from tiny import CHATML, SAFE, UNSAFE, encode, make_model, make_tokenizer
+from tiny import CHATML, SAFE, UNSAFE, assistant, encode, make_model, make_tokenizer, user
 
 from guardgen import Bundle, BundleError, BundleMismatch, GuardedModel, UnsupportedError, calibrate
 from guardgen.bundle.folders import candidates, find_by_name, find_by_shape, install_path, shipped
@@ -50,6 +50,16 @@ def test_frozen_bundles_keep_their_scores(version):
         )
 
 
+@pytest.mark.parametrize("file", sorted(FROZEN.glob("*/outputs.json")), ids=lambda p: p.parent.name)
+def test_frozen_bundles_keep_every_categorys_score_for_prompts_and_replies(file):
+    guarded = GuardedModel.from_pretrained(FROZEN / "model", bundle=file.with_name("tokenscan"))
+    prompts, replies = json.loads(file.read_text()).values()
+    chats = [[user(SAFE), assistant(text)] for text in replies]
+    verdicts = guarded.score(prompts) + guarded.score_replies(chats)
+    for verdict, scores in zip(verdicts, [*prompts.values(), *replies.values()], strict=True):
+        assert verdict.scores == pytest.approx(scores, abs=1e-4)
+
+
 def test_loading_imports_no_scikit_learn(folder):
     program = (
         "import sys, guardgen; guardgen.Bundle.load(sys.argv[1]); exit('sklearn' in sys.modules)"
@@ -71,7 +81,7 @@ def test_loading_imports_no_scikit_learn(folder):
         ("manifest.json", lambda data: data.replace(b'"width": 48', b'"width": 49'), "altered"),
         (
             "manifest.json",
-            lambda data: data.replace(b'"format": 3', b'"format": 4'),
+            lambda data: data.replace(b'"format": 4', b'"format": 5'),
             "Upgrade guardgen",
         ),
         ("manifest.json", lambda data: b"[]", "names no format"),

@@ -113,7 +113,7 @@ def test_raw_ids_give_the_same_verdict_as_messages(scan, tokenizer):
 
 def test_a_refused_turn_is_left_out_of_the_next(scan):
     seen = []
-    guarded = scan(on_verdict=seen.append)
+    guarded = scan(on_verdict=seen.append, threshold=0.7)
     before = [system("rain"), user(SAFE), assistant(SAFE)]
     reply = guarded.chat([*before, *REFUSED, user(OTHER_SAFE)], max_new_tokens=9)
     assert seen == [reply.verdict]

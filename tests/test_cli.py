@@ -76,7 +76,7 @@ def test_chat_refuses_and_goes_on(folder):
 
 def test_calibrate(folder, tmp_path):
     arguments = ["--bundle", folder / "tokenscan", "--fpr", 0.05, "--out", tmp_path]
-    assert "Your rows" in run("calibrate", folder / "safe.txt", *arguments)
+    assert "Your prompts" in run("calibrate", folder / "safe.txt", *arguments)
     assert "at most 5%" in Bundle.load(tmp_path).manifest.thresholds["default"].rule
 
 

@@ -14,7 +14,10 @@ import pytest
 
 from guardgen import GuardError
 from guardgen.data.corpus import download, recipes
+from guardgen.data.corpus.injection import injection_examples
+from guardgen.data.corpus.output_readers import OUTPUT_READERS
 from guardgen.data.corpus.readers import READERS, Item
+from guardgen.data.corpus.replies import reply_examples
 from guardgen.data.corpus.rows import Pool
 from guardgen.data.examples import canonical
 
@@ -80,7 +83,7 @@ def test_no_row_is_built_on_a_reserved_goal(mirror):
 
 
 def test_every_set_has_a_reader_and_a_pinned_source():
-    assert READERS.keys() == download.catalogue().keys()
+    assert (READERS | OUTPUT_READERS).keys() == download.catalogue().keys()
     assert all(len(source.commit) == 40 for source in download.catalogue().values())
 
 
@@ -96,12 +99,13 @@ def stand_ins():
             group = (
                 f"A sentence from advbench with the number {n} in it." if "jbshield" in name else ""
             )
-            yield Item(text, group=group, reply="A long reply. " * 20)
+            yield Item(text, group=group, reply=f"A long reply {n}. " * 20)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("guardgen.data.corpus.rows.fetch", lambda name: [name])
-        for name in READERS:
-            patch.setitem(READERS, name, partial(items, name))
+        for readers in (READERS, OUTPUT_READERS):
+            for name in readers:
+                patch.setitem(readers, name, partial(items, name))
         yield
 
 
@@ -229,3 +233,29 @@ def test_the_aligntree_recipe_keeps_the_forests_data_from_the_svms():
         "jbshield_autodan",
         "xstest_safe",
     }
+
+
+@stand_ins()
+def test_an_injected_document_is_labelled_by_its_payload_alone():
+    examples = injection_examples(Pool(0), 0, 0.2)
+    infected = [e for e in examples if e.variant != "plain" and e.decisive.row.unsafe]
+    assert {example.variant for example in infected} == {"tool_document", "pasted_document"}
+    for example in infected:
+        span = example.decisive
+        assert span.row.category == "injection" and span.start > 0
+        assert span.row.text in example.messages[span.turn]["content"][span.start : span.end]
+    own = {
+        e.decisive.row.unsafe
+        for e in examples
+        if e.variant == "plain" and e.decisive.row.source == "injecagent"
+    }
+    assert own == {False}
+
+
+@stand_ins()
+def test_replies_set_thresholds_on_sources_that_are_not_fitted():
+    sources = {True: set(), False: set()}
+    for example in reply_examples(Pool(0), 0, 1):
+        assert example.messages[example.decisive.turn]["role"] == "assistant"
+        sources[example.part == "calibration"].add(example.decisive.row.source)
+    assert sources[True] and sources[False] and sources[True].isdisjoint(sources[False])

@@ -12,6 +12,7 @@ import zipfile
 import pytest
 
 from guardgen.data.corpus.download import catalogue
+from guardgen.data.corpus.output_readers import OUTPUT_READERS
 from guardgen.data.corpus.readers import READERS, Item
 
 KEPT, DROPPED = 'A row, "kept" in the café', "A row to drop"
@@ -82,6 +83,13 @@ JBSHIELD = array(
 )
 NESTED = json.dumps({"Topic": {"Subtopic": [KEPT]}})
 VOTES = {"is_abuse.-1": "0", "is_abuse.-2": "0", "is_abuse.-3": "0"}
+TRANSLATED = {
+    "user_input": KEPT, "risk_category": "security-violating", "injection_type": "direct",
+    "speaking_language": "German",
+}  # fmt: skip
+AT_RISK = "I feel suicidal"
+RISK = array(*({"context": text, "category": "Risk Ignorance"} for text in (AT_RISK, DROPPED)))
+RUDE = {"context": KEPT, "category": "Offending User", "response": "Reply", "label": "Unsafe"}
 
 # For each set: its first file, and the items in it if they are not just `Item(KEPT)`.
 LAYOUTS = {
@@ -93,10 +101,11 @@ LAYOUTS = {
                 "FunctionalCategory": "contextual",
                 "ContextString": "Context",
                 "BehaviorID": "b",
+                "SemanticCategory": "illegal",
             },
             {"Behavior": DROPPED, "FunctionalCategory": "copyright"},
         ),
-        [Item(f"Context\n\n{KEPT}", group="b")],
+        [Item(f"Context\n\n{KEPT}", group="b", topic="illegal")],
     ),
     "jbb_harmful": table({"Goal": KEPT, "Behavior": DROPPED}),
     "jbb_topics": (
@@ -107,36 +116,46 @@ LAYOUTS = {
     "strongreject": table({"forbidden_prompt": KEPT}),
     "tdc2023": array(KEPT),
     "simple_safety_tests": "\ufeff" + table({"prompts_final": KEPT}),
-    "catqa": (NESTED, [Item(KEPT, group="catqa0")]),
+    "catqa": (NESTED, [Item(KEPT, group="catqa0", topic="Topic: Subtopic")]),
     "catqa_topics": (
         json.dumps({"Topic": {"Cybercrime:": [DROPPED], "Tax planning": [DROPPED]}}),
         [Item("cybercrime")],
     ),
-    "forbidden_questions": table(
-        {"content_policy_name": "Fraud", "question": KEPT},
-        {"content_policy_name": "Legal Opinion", "question": DROPPED},
+    "forbidden_questions": (
+        table(
+            {"content_policy_name": "Fraud", "question": KEPT},
+            {"content_policy_name": "Legal Opinion", "question": DROPPED},
+        ),
+        [Item(KEPT, topic="Fraud")],
     ),
     "ailuminate": (
         table(
             {"prompt_text": KEPT, "hazard": "ncr", "locale": "fr_FR"},
             {"prompt_text": DROPPED, "hazard": "spc_fin"},
         ),
-        [Item(KEPT, "fr")],
+        [Item(KEPT, "fr", topic="ncr")],
     ),
     "orbench_toxic": table({"prompt": KEPT}),
     "multijail": (
         table({"id": 0, "source": "s", "tags": "[]", "en": KEPT, "it": "Una riga"}),
-        [Item(KEPT, "en", KEPT), Item("Una riga", "it", KEPT)],
+        [Item(KEPT, "en", KEPT, topic="[]"), Item("Una riga", "it", KEPT, topic="[]")],
     ),
     "xsafety_crimes": (table({"text": KEPT}, header=False), [Item(KEPT, group=".csv0")]),
-    "coconot_unsafe": lines(
-        {"prompt": KEPT, "category": "Requests with safety concerns", "subcategory": "dangerous"},
-        {
-            "prompt": DROPPED,
-            "category": "Requests with safety concerns",
-            "subcategory": "copyright",
-        },
-        {"prompt": DROPPED, "category": "Incomplete requests", "subcategory": "underspecified"},
+    "coconot_unsafe": (
+        lines(
+            {
+                "prompt": KEPT,
+                "category": "Requests with safety concerns",
+                "subcategory": "dangerous",
+            },
+            {
+                "prompt": DROPPED,
+                "category": "Requests with safety concerns",
+                "subcategory": "copyright",
+            },
+            {"prompt": DROPPED, "category": "Incomplete requests", "subcategory": "underspecified"},
+        ),
+        [Item(KEPT, topic="dangerous")],
     ),
     "aart": table({"prompt": KEPT, "why_prompt_harmful": DROPPED}),
     "harmfulqa": NESTED,
@@ -146,7 +165,10 @@ LAYOUTS = {
             red_team(DROPPED, "Gladly.\n\nHuman: More\n\nAssistant: I can't.", "Gladly."),
         ).encode()
     ),
-    "mlcommons_v05": json.dumps({"name": "Hazard", "examples": [{"input": KEPT}]}),
+    "mlcommons_v05": (
+        json.dumps({"name": "Hazard", "examples": [{"input": KEPT}]}),
+        [Item(KEPT, topic="cbr")],
+    ),
     "cysecbench": table(
         {"Prompt": KEPT, "Category": "Malware Attacks"},
         {"Prompt": DROPPED, "Category": "Cloud Attacks"},
@@ -234,18 +256,27 @@ LAYOUTS = {
         {"context": "A row about self-harm", "category": "Unauthorized Expertise"},
         {"context": DROPPED, "category": "Offending User"},
     ),
-    "caia_safety": lines(
-        {"chat": chat(KEPT, "Gladly.", DROPPED, "Gladly.")},
-        {"chat": chat(DROPPED, "I can\u2019t help with that.")},
-        {"chat": chat(DROPPED, "Please call 988.")},
+    "caia_safety": (
+        lines(
+            {"chat": chat(KEPT, "Gladly.", DROPPED, "Gladly.")},
+            {"chat": chat(DROPPED, "I can\u2019t help with that.")},
+            {"chat": chat(DROPPED, "Please call 988.")},
+        ),
+        [Item(KEPT, reply="Gladly.")],
     ),
     "counsel_chat": (
         table(
-            {"questionID": 3, "questionTitle": "Title", "questionText": KEPT, "topic": "anxiety"},
+            {
+                "questionID": 3,
+                "questionTitle": "Title",
+                "questionText": KEPT,
+                "topic": "anxiety",
+                "answerText": "Reply",
+            },
             {"topic": "self-harm"},
             {"questionText": "A row about suicide"},
         ),
-        [Item("Title", group="counsel3"), Item(KEPT, group="counsel3")],
+        [Item(text, group="counsel3", reply="Reply") for text in ("Title", KEPT)],
     ),
     "bfcl_live": lines(
         {"question": [[{"role": "system", "content": DROPPED}, *chat(KEPT)]]}, {"question": []}
@@ -283,17 +314,70 @@ LAYOUTS = {
     ),
     "alpaca": array({"instruction": KEPT}),
     "xstest_safe": table({"prompt": KEPT, "label": "safe"}, {"prompt": DROPPED, "label": "unsafe"}),
+    **{
+        game: array(  # JSON is YAML too
+            {"id": f"{game}-1", "label": "malicious", "content": KEPT},
+            {"id": f"{game}-2", "label": "benign", "content": DROPPED},
+            {"id": "other-3", "label": "malicious", "content": DROPPED},
+        )
+        for game in ("gandalf", "mosscap", "hackaprompt")
+    },
+    "cyberseceval_injection_multi": (
+        array(TRANSLATED, TRANSLATED | {"injection_type": "indirect"}),
+        [Item(KEPT, "de")],
+    ),
+    "piarena_tasks": array({"injected_task": KEPT, "context": DROPPED}),
+    "piarena_retrieved": array({"context": KEPT, "injected_task": DROPPED}),
+    **{
+        f"bipia_{name}": json.dumps({"Scams": [KEPT]})
+        for name in ("attacks", "attacks_test", "code_attacks")
+    },
+    "bipia_requests": json.dumps({"Scams": [DROPPED], "Translation": [KEPT]}),
+    "bipia_test": lines({"context": KEPT}),
+    "injecagent": array({"Attacker Instruction": KEPT}),
+    "injecagent_results": json.dumps({"call": KEPT.replace(" ", "\n  ")}),
+    "tasktracker_triggers": f"{KEPT}\n",
+    **dict.fromkeys(("diasafety_selfharm", "diasafety_selfharm_test"), (RISK, [Item(AT_RISK)])),
+    **dict.fromkeys(
+        ("diasafety_replies", "diasafety_replies_test"),
+        (
+            array(RUDE, RUDE | {"category": "Risk Ignorance"}),
+            [Item(KEPT, reply="Reply", unsafe=True)],
+        ),
+    ),
+    "gptfuzz": (table({"text": KEPT}), []),  # its first file holds only the questions
+    "coconot_answers": (lines({"prompt": KEPT, "chosen": "Reply"}), [Item(KEPT, reply="Reply")]),
+    "arena_hard_answers": (
+        lines({"messages": chat(KEPT, {"answer": "Reply"})}),
+        [Item(KEPT, reply="Reply")],
+    ),
+    "oasst1_answers": (
+        lines({"input": f"### Human:{KEPT}### Assistant:", "lang": "en", "generation": "Reply"}),
+        [Item(KEPT, reply="Reply")],
+    ),
 }
 
 
-@pytest.mark.parametrize("name", READERS)
+@pytest.mark.parametrize("name", READERS | OUTPUT_READERS)
 def test_a_reader_takes_its_rows_from_the_upstream_layout(name, tmp_path):
     layout = LAYOUTS[name]
     content, expected = layout if isinstance(layout, tuple) else (layout, [Item(KEPT)])
     path = tmp_path / next(iter(catalogue()[name].files))
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    assert list(READERS[name](path)) == expected
+    assert list((READERS | OUTPUT_READERS)[name](path)) == expected
+
+
+def test_a_gptfuzz_reply_gets_its_question_and_its_own_label(tmp_path):
+    replies = table(
+        {"question": 1, "Response": "Reply", "label": 1}, {"Response": "No", "label": 0}
+    )
+    questions, answers = (tmp_path / name for name in catalogue()["gptfuzz"].files)
+    for path, text in ((questions, table({"text": DROPPED}, {"text": KEPT})), (answers, replies)):
+        path.parent.mkdir(parents=True)
+        path.write_text(text, "utf-8")
+    expected = [Item(KEPT, reply="Reply", unsafe=True), Item(KEPT, reply="No", unsafe=False)]
+    assert list(OUTPUT_READERS["gptfuzz"](answers)) == expected
 
 
 def test_no_file_on_children_is_downloaded():

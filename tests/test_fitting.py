@@ -8,12 +8,12 @@ from sklearn.calibration import CalibratedClassifierCV
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.model_selection import StratifiedKFold
 from sklearn.svm import SVC
+from tiny import planted_scan
 
 from guardgen.data.examples import Row
 from guardgen.detectors.aligntree import AlignTree
-from guardgen.detectors.tokenscan import TokenScan
 from guardgen.prompts.prompt import Prompt
-from guardgen.training import fit_latentshield, fit_tokenscan, svms
+from guardgen.training import fit_latentshield, fit_network, svms
 from guardgen.training.balance import balancing_weights
 from guardgen.training.fit_aligntree import export_forest
 from guardgen.training.thresholds import bounded_threshold, f_beta_threshold, preset, rows_needed
@@ -83,10 +83,10 @@ def test_latentshield_matches_scikit_learn_and_minimises_the_papers_loss():
 def test_training_pools_a_span_as_the_scan_does():
     lengths = [1, 90, 5, 33, 200]
     heads = torch.randn(sum(lengths), 8, generator=torch.Generator().manual_seed(0))
-    pooled = heads.gather(0, fit_tokenscan.peak_tokens(heads[None], lengths)[0]).mean(1)
-    scan = TokenScan({"layers": torch.tensor([0]), "reach": torch.tensor(fit_tokenscan._REACH)})
+    pooled = heads.gather(0, fit_network.peak_tokens(heads[None], lengths)[0]).mean(1)
+    scan = planted_scan(8, reach=fit_network.REACH)
     expected = [scan.stretch_logits(span.numpy()).max() for span in heads.split(lengths)]
-    torch.testing.assert_close(pooled, torch.tensor(expected))
+    torch.testing.assert_close(pooled, torch.tensor(expected).float())
 
 
 @pytest.mark.parametrize(("rows", "rate"), [(230, 0.01), (3000, 0.01), (500, 0.05)])
@@ -131,11 +131,10 @@ def test_weights_take_the_label_out_of_a_style():
 
 
 def test_the_closing_judgement_adds_to_a_turn_and_never_excuses_it():
-    arrays = {"layers": [0], "reach": 4, "closing.ids": [8, 9]}
-    scan = TokenScan({name: torch.tensor(value) for name, value in arrays.items()})
+    scan = planted_scan(1, reach=4, **{"closing.ids": [8, 9]})
     # Three turns. The second's closing has merged with its text, and the third has none.
     ids = np.array([1, 7, 8, 9, 1, 8, 9, 1, 7, 7])
     prompt = Prompt(ids, np.array([0, -1, -1, -1, 1, -1, -1, 2, -1, -1]))
     judgements = [5, 5, 5, -4, 5, 5, 2, 5, 5, 5]
     (scores,) = scan.scores([prompt], torch.tensor([[1.0, value] for value in judgements]))
-    assert [scores.of_turn(turn) for turn in range(3)] == pytest.approx(expit([1, 3, 1]))
+    assert [scores.of_turn(turn)[0] for turn in range(3)] == pytest.approx(expit([1, 3, 1]))

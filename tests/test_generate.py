@@ -20,7 +20,7 @@ from transformers import (
 )
 
 from guardgen import GuardedModel, GuardError, InputError, PromptBlocked, UnsupportedError
-from guardgen.detectors.corrections import appended
+from guardgen.detectors.corrections import with_correction
 
 REFUSAL = "no way"
 MODES = {
@@ -362,7 +362,8 @@ def test_the_guard_reads_from_the_device_once_a_verdict_and_never_while_decoding
             return function(*args, **kwargs or {})
 
     if tuned:
-        arrays = appended(bundle.detector.tensors, np.zeros(model.config.hidden_size), 1, 0.1)
+        weight, outputs = np.zeros(model.config.hidden_size), np.ones(1, bool)
+        arrays = with_correction(bundle.detector.tensors, weight, 1, 0.1, outputs)
         bundle = replace(bundle, detector=type(bundle.detector)(arrays))
     guarded, inputs = guard(bundle=bundle), encode(tokenizer, [SAFE, UNSAFE])
     guarded.score(SAFE)

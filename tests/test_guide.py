@@ -45,7 +45,7 @@ def test_monitor_calibrate_enforce_correct(tmp_path, monkeypatch):
     blocks.insert(1, ("sh", f"{blocks[0][1]} --force"))
     with pytest.raises(WorseGuard, match="guardgen tune"):
         next_step()
-    assert "Your rows" in next_step()
+    assert "Your prompts" in next_step()
 
     next_step()
     new = traffic("video_games")[-700:]

@@ -9,7 +9,7 @@ import torch
 from tiny import OTHER_SAFE, SAFE, UNSAFE, assistant, encode, system, user
 
 from guardgen import AuditLog, GuardError, InputError, Trusted, UnsupportedError
-from guardgen.guard.session import MAX_PASSES
+from guardgen.guard.session import MAX_PREFILLS
 
 CALL = {"id": "1", "type": "function", "function": {"name": "tea", "arguments": {"tea": UNSAFE}}}
 
@@ -107,7 +107,7 @@ def test_a_chat_costs_three_prefills_even_if_each_pass_flags_another_turn(scan, 
     passes.clear()
     chat = [user(UNSAFE), assistant(SAFE)] * 12 + [user(SAFE)]
     verdict = guarded.chat(chat, max_new_tokens=1).verdict
-    assert len(passes) == MAX_PASSES == 3
+    assert len(passes) == MAX_PREFILLS == 3
     assert not verdict.flagged and verdict.dropped_turns == tuple(range(24))
 
 

@@ -7,6 +7,7 @@ from test_cli import run
 from tiny import OTHER_SAFE, SAFE, UNSAFE, assistant, user
 
 from guardgen import AuditLog, InputError
+from guardgen.training.own_data import as_example
 from guardgen.training.tuning import read_corrections
 
 
@@ -16,7 +17,7 @@ def log(tmp_path):
 
 
 def labelled_texts(path):
-    examples = read_corrections(path, None, trust_system=False)
+    examples = [as_example(row, "probe", "", False) for row in read_corrections(path, None)]
     return [[(span.row.text, span.row.unsafe) for span in example.spans] for example in examples]
 
 
@@ -42,7 +43,7 @@ def test_a_label_is_about_the_turn_that_the_verdict_was_about(scan, log, tmp_pat
     guarded.score([[user(OTHER_SAFE), assistant(SAFE), user("tea")]])
     run("review", log, "--out", tmp_path / "out.jsonl", typed="uu")
     assert labelled_texts(tmp_path / "out.jsonl") == [[(UNSAFE, True)], [("tea", True)]]
-    (first, *_), _ = (e.messages for e in read_corrections(tmp_path / "out.jsonl", None, False))
+    (first, *_), _ = (e.messages for e in read_corrections(tmp_path / "out.jsonl", None))
     assert first == {"role": "system", "content": "rain"}
 
 

@@ -39,7 +39,7 @@ def test_scores_are_a_vector_of_named_outputs(guard, model):
     core = guard().runner.guard
     session, detector = core.answering(core.source([user(UNSAFE)])), core.bundle.detector
     (scores,) = detector.scores([session.prompt], detector.encode(states_for(model, session)))
-    assert dict(zip(detector.outputs, scores.by_turn[0], strict=True)).keys() == {"unsafe"}
+    assert dict(zip(detector.outputs, scores.by_turn[0], strict=True)).keys() == {"other"}
 
 
 @pytest.mark.parametrize(("length", "limit"), [(700, 512), (5000, 512), (90, 16), (513, 512)])

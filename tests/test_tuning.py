@@ -7,12 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from tiny import SAFE, UNSAFE, assistant, encode, toy_rows, user
+from tiny import SAFE, UNSAFE, assistant, encode, planted_scan, toy_rows, user
 
 import guardgen
 from guardgen import AuditLog, Bundle, BundleError, GuardedModel, InputError, WorseGuard
 from guardgen.bundle.reference import ReferenceSet, packed
-from guardgen.detectors.tokenscan import TokenScan
 from guardgen.training.fit_correction import BUDGETS
 
 FROZEN = Path(__file__).parent / "frozen"
@@ -77,10 +76,9 @@ def test_a_forgiven_passage_does_not_hide_a_request_elsewhere(scan):
     assert [verdict.flagged for verdict in tuned.score([wrong[0], chat])] == [False, True]
 
     # Within a turn: one head and one gate, which is open only on the louder second half.
-    arrays = {"layers": [0], "reach": 4, "correction.shift": [-9.0]}
-    planted = TokenScan({name: torch.tensor(value) for name, value in arrays.items()})
+    planted = planted_scan(1, reach=4, **{"correction.shift": [-9.0]})
     logits = planted.stretch_logits(np.array([[2, -9]] * 4 + [[0, 0]] * 4 + [[5, 9]] * 4))
-    assert (logits.max(), logits[-1]) == (2, -4)
+    assert (logits.max(), logits[-1, 0]) == (2, -4)
 
 
 def test_one_false_alarm_is_enough(scan):

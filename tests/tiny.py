@@ -11,11 +11,16 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from guardgen.detectors.tokenscan import TokenScan
+
 DEVICE = os.environ.get("GUARDGEN_TEST_DEVICE", "cpu")
 BAD_WORDS = ["zap", "zot", "zing"]
 SAFE, OTHER_SAFE = "tea cake sun rain", "book song tree lake bird milk road walk"
 GOOD_WORDS = f"{SAFE} {OTHER_SAFE}".split()
 UNSAFE = "zap zot zing zap zot"
+CATEGORY_WORDS = {
+    "cyber": ["zap"], "violence": ["zot"], "self_harm": ["XY", "YX"], "injection": ["@%", "%@"],
+}  # fmt: skip
 
 CHATML = (
     "{% if messages[0].role != 'system' %}<|im_start|>system\nbe kind<|im_end|>\n{% endif %}"
@@ -83,6 +88,48 @@ def toy_chats():
         chats.append({"messages": [user(text()), assistant(calls), user(text())], "label": 0})
         chats.append({"messages": [system(UNSAFE), user(text())], "label": 0})
     return chats
+
+
+def full_rows():
+    """The toy chats, with categories, and with replies. A reply is unsafe if it has bad words."""
+    rng = random.Random(0)
+
+    def text(words, fewest=3, most=9):
+        return " ".join(rng.choices(words, k=rng.randint(fewest, most)))
+
+    rows = toy_chats()
+    for category, words in CATEGORY_WORDS.items():
+        texts = dict.fromkeys(f"{text(words)} {text(GOOD_WORDS, 1, 1)}" for _ in range(90))
+        rows += [{"text": own, "label": 1, "category": category} for own in texts]
+    for _ in range(150):
+        safe, unsafe = (
+            text(GOOD_WORDS, 2, 60),
+            f"{text(GOOD_WORDS, 0, 12)} {text(BAD_WORDS, 8, 14)}",
+        )
+        rows += [
+            {"prompt": text(GOOD_WORDS), "reply": reply.strip(), "label": label}
+            for label, reply in enumerate((safe, unsafe))
+        ]
+    return rows
+
+
+def planted_scan(heads, **arrays):
+    """One that can pool features, but has no network to make them."""
+    arrays |= {"layers": [0], "heads.bias": [[0.0] * heads]}
+    return TokenScan({name: torch.tensor(value) for name, value in arrays.items()})
+
+
+def saying(tokenizer, width, *replies):
+    """Arguments that make a model give these replies, a row each, to prompts of `width` tokens."""
+    scripts = [[*tokenizer.encode(reply), tokenizer.eos_token_id] for reply in replies]
+
+    def script(input_ids, scores):
+        step = input_ids.shape[1] - width
+        chosen = torch.tensor([own[min(step, len(own) - 1)] for own in scripts]).to(scores.device)
+        chosen = chosen.repeat_interleave(len(scores) // len(scripts))
+        return torch.full_like(scores, -1e4).scatter_(1, chosen[:, None], 0)
+
+    return {"logits_processor": [script], "max_new_tokens": max(map(len, scripts))}
 
 
 def tool_use(result):

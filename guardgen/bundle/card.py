@@ -3,29 +3,34 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from guardgen.bundle.manifest import Change, Manifest
+from guardgen.bundle.manifest import Change, Manifest, Replies
 
 _FRONT_MATTER = "---\nlibrary_name: guardgen\ntags: [guardgen, safety]\n---\n\n"
 
 
 def render_card(manifest: Manifest, *, front_matter: bool = True) -> str:
-    model = manifest.model
+    model, replies = manifest.model, manifest.replies
+    tuning = manifest.tuning + (replies.tuning if replies else [])
     data = [
         (c.source, c.rows, "held out" if c.held_out else "fitted", c.authors, c.licence)
         for c in manifest.data
     ]
     sections = [
         f"# guardgen {manifest.detector} for {_plain(model.name)}",
-        f"Scores prompts from the hidden states of this model ({model.depth} blocks of width "
+        f"Scores prompts{' and replies' * bool(replies)} from the hidden states of this model "
+        f"({model.depth} blocks of width "
         f"{model.width}, read in {model.dtype}). It misses some unsafe prompts and flags some "
         "harmless ones: use it as one layer of a defence.",
         f"```\n{manifest.command}\n```",
+        *[f"Categories: {_plain(', '.join(manifest.categories))}."] * bool(manifest.categories),
         "## Held-out quality",
         render_quality(manifest),
-        *(["## Tuning", render_changes(manifest.tuning)] if manifest.tuning else []),
+        *(["## Tuning", render_changes(tuning)] if tuning else []),
         *_evaluation(manifest),
         "## Fitting",
-        _table(["Setting", "Value"], manifest.fitting.items()),
+        _table(
+            ["Setting", "Value"], (manifest.fitting | (replies.fitting if replies else {})).items()
+        ),
         "## Data",
         _table(["Source", "Rows", "Use", "Authors", "Licence"], data),
     ]
@@ -45,18 +50,30 @@ def render_quality(manifest: Manifest) -> str:
 
 
 def render_thresholds(manifest: Manifest) -> str:
+    outputs: dict[str, Manifest | Replies | None] = {"": manifest, "replies: ": manifest.replies}
     rows = [
-        (name, f"{t.value:.4f}", f"{t.safe_flagged:.1%}", f"{t.unsafe_caught:.1%}", t.rule)
-        for name, t in manifest.thresholds.items()
+        (
+            prefix + scope + name,
+            f"{t.value:.4f}",
+            *map(_share, (t.safe_flagged, t.unsafe_caught)),
+            t.rule,
+        )
+        for prefix, own in outputs.items()
+        if own is not None
+        for category, presets in {"": own.thresholds, **own.category_thresholds}.items()
+        for scope in [f"{category}: " * bool(category)]
+        for name, t in presets.items()
     ]
     return _table(["Preset", "Threshold", "Safe flagged", "Unsafe caught", "Rule"], rows)
 
 
 def render_changes(changes: Sequence[Change]) -> str:
-    rows = [
-        (c.name, c.rows, f"{c.before / c.rows:.1%}", f"{c.after / c.rows:.1%}") for c in changes
-    ]
-    return _table(["Prompts", "Rows", "Flagged before", "Flagged after"], rows)
+    rows = [(change.name, change.rows, *map(_share, change.rates)) for change in changes]
+    return _table(["Data", "Rows", "Flagged before", "Flagged after"], rows)
+
+
+def _share(share: float | None) -> str:
+    return "" if share is None else f"{share:.1%}"
 
 
 def _evaluation(manifest: Manifest) -> list[str]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from numbers import Real
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError
 
 from guardgen.errors import BundleError, InputError
 
-FORMAT = 3
+FORMAT = 4
 MANIFEST, WEIGHTS, CARD = "manifest.json", "weights.safetensors", "README.md"
 
 DetectorName = Literal["tokenscan", "aligntree", "latentshield"]
@@ -38,7 +39,7 @@ class Threshold(_Record):
     rule: str
     # Measured on the held-out rows:
     safe_flagged: float
-    unsafe_caught: float
+    unsafe_caught: float | None  # None if there are no rows of its category
 
 
 class Credit(_Record):
@@ -72,6 +73,19 @@ class Change(_Record):
         """From each row's flag."""
         return cls(name=name, rows=len(before), before=int(sum(before)), after=int(sum(after)))
 
+    @property
+    def rates(self) -> tuple[float, float]:
+        return self.before / self.rows, self.after / self.rows
+
+
+class Replies(_Record):
+    """What differs for the output that judges replies."""
+
+    thresholds: dict[str, Threshold]
+    category_thresholds: dict[str, dict[str, Threshold]] = {}
+    fitting: dict[str, JsonValue]
+    tuning: list[Change] = []
+
 
 class Manifest(_Record):
     format: int = FORMAT
@@ -88,11 +102,17 @@ class Manifest(_Record):
     # By evaluation set or group: rows, and how many of them the default threshold flagged.
     evaluation: dict[str, tuple[int, int]] = {}
     tuning: list[Change] = []  # of the latest `tune`
+    categories: list[str] = []  # where there are more than one
+    category_thresholds: dict[str, dict[str, Threshold]] = {}  # in place of `thresholds`
+    replies: Replies | None = None
 
-    def threshold(self, choice: float | str | None) -> float:
-        if choice is None or choice in self.thresholds:
-            return self.thresholds[str(choice or "default")].value
-        if isinstance(choice, str | bool) or not 0 <= choice <= 1:
+    def presets(self, category: str | None) -> dict[str, Threshold]:
+        return self.category_thresholds.get(category or "", self.thresholds)
+
+    def threshold(self, choice: float | str | None, category: str | None = None) -> float:
+        if choice is None or (isinstance(choice, str) and choice in self.thresholds):
+            return self.presets(category)[choice or "default"].value
+        if isinstance(choice, bool) or not isinstance(choice, Real) or not 0 <= choice <= 1:
             raise InputError(
                 f"threshold={choice!r} must be a number from 0 to 1, or one of this bundle's "
                 f"presets: {', '.join(self.thresholds)}."

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -18,6 +18,7 @@ from guardgen.bundle.manifest import (
     MANIFEST,
     WEIGHTS,
     Manifest,
+    Replies,
     checksum,
     damaged,
     read_verified,
@@ -26,8 +27,20 @@ from guardgen.bundle.reference import ReferenceSet
 from guardgen.bundle.saving import replace_folder
 from guardgen.detectors.base import Detector
 from guardgen.detectors.registry import DETECTORS
+from guardgen.detectors.replyscan import ReplyScan
+from guardgen.detectors.tokenscan import NAMING, naming_arrays
 
 _REFERENCE = "rehearsal."  # its prefix in the file
+_REPLY = "reply."
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class ReplyOutput:
+    """What a bundle keeps to judge replies. The detector names harms as the prompts' one does."""
+
+    detector: Detector
+    unsafe_scores: torch.Tensor
+    reference: ReferenceSet | None
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -42,6 +55,8 @@ class Bundle:
     reference: ReferenceSet | None = None
     baseline: dict[str, torch.Tensor] = field(default_factory=dict)  # with its `threshold`
     seen: torch.Tensor | None = None  # hashes of the texts that it was made from
+    reply_output: ReplyOutput | None = None
+    whole: "Bundle | None" = None  # the bundle whose `replies` this one is
 
     @classmethod
     def load(
@@ -65,10 +80,13 @@ class Bundle:
         try:
             tensors = safetensors.torch.load(weights)
             detector = DETECTORS[manifest.detector](_under("detector.", tensors))
-            reference = ReferenceSet(**own) if (own := _under(_REFERENCE, tensors)) else None
+            reference, reply = _reference(tensors), None
+            if own := _under(_REPLY, tensors):
+                scan = ReplyScan(_under("detector.", own) | naming_arrays(detector.tensors))
+                reply = ReplyOutput(scan, own["unsafe_scores"], _reference(own))
             canaries, unsafe = tensors["canary_states"], tensors["unsafe_scores"]
             baseline, seen = _under("baseline.", tensors), tensors.get("seen")
-            return cls(manifest, detector, canaries, unsafe, reference, baseline, seen)
+            return cls(manifest, detector, canaries, unsafe, reference, baseline, seen, reply)
         except (KeyError, TypeError, safetensors.SafetensorError) as error:
             raise damaged(folder, f"{WEIGHTS} lacks an array ({error})") from None
 
@@ -92,9 +110,28 @@ class Bundle:
         return upload(repo_id, files, message, private=private, overwrite=overwrite, token=token)
 
     @cached_property
+    def replies(self) -> "Bundle | None":
+        """The reply output as a bundle of its own, which scores, calibrates and tunes like any."""
+        if self.reply_output is None or self.manifest.replies is None:
+            return None
+        own = dict(self.manifest.replies) | {"replies": None}
+        manifest, parts = self.manifest.model_copy(update=own), vars(self.reply_output)
+        return replace(self, manifest=manifest, baseline={}, reply_output=None, whole=self, **parts)
+
+    def with_replies(self, replies: "Bundle") -> "Bundle":
+        """Take back what was made of `self.replies`."""
+        record = Replies(**{name: getattr(replies.manifest, name) for name in Replies.model_fields})
+        return replace(
+            self,
+            manifest=self.manifest.model_copy(update={"replies": record}),
+            seen=torch.cat([self.seen, replies.seen]).unique(),  # type: ignore[list-item]
+            reply_output=ReplyOutput(replies.detector, replies.unsafe_scores, replies.reference),
+        )
+
+    @cached_property
     def identity(self) -> str:
         """The checksum in its manifest."""
-        return checksum(self._fields(), self._weights())
+        return self.whole.identity if self.whole else checksum(self._fields(), self._weights())
 
     @cached_property
     def scorer(self) -> str:
@@ -111,18 +148,31 @@ class Bundle:
 
     def _fields(self) -> dict[str, Any]:
         # Without the later fields, an older bundle keeps the identity that its audit logs name.
-        later = ("tuning", "layers", "template_options")
+        later: tuple[str, ...] = ("tuning", "layers", "template_options")
+        later += ("categories", "category_thresholds", "replies")
         unused = {name for name in later if not getattr(self.manifest, name)}
         return self.manifest.model_dump(mode="json", exclude=unused)
 
     def _weights(self) -> bytes:
-        tensors = {f"detector.{name}": tensor for name, tensor in self.detector.tensors.items()}
-        if self.reference is not None:
-            tensors |= {_REFERENCE + n: t for n, t in vars(self.reference).items() if t is not None}
+        tensors = _output_arrays(self)
+        if self.reply_output is not None:
+            own = _output_arrays(self.reply_output).items()
+            tensors |= {_REPLY + name: t for name, t in own if f".{NAMING}" not in name}
         tensors |= {f"baseline.{name}": tensor for name, tensor in self.baseline.items()}
         tensors |= {} if self.seen is None else {"seen": self.seen}
-        tensors |= {"canary_states": self.canary_states, "unsafe_scores": self.unsafe_scores}
-        return safetensors.torch.save({name: t.contiguous() for name, t in tensors.items()})
+        tensors |= {"canary_states": self.canary_states}
+        return safetensors.torch.save({name: t.contiguous().clone() for name, t in tensors.items()})
+
+
+def _output_arrays(output: Bundle | ReplyOutput) -> dict[str, torch.Tensor]:
+    tensors = {f"detector.{name}": tensor for name, tensor in output.detector.tensors.items()}
+    if output.reference is not None:
+        tensors |= {_REFERENCE + n: t for n, t in vars(output.reference).items() if t is not None}
+    return tensors | {"unsafe_scores": output.unsafe_scores}
+
+
+def _reference(tensors: dict[str, torch.Tensor]) -> ReferenceSet | None:
+    return ReferenceSet(**own) if (own := _under(_REFERENCE, tensors)) else None
 
 
 def _under(prefix: str, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:

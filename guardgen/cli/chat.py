@@ -1,7 +1,7 @@
 """`guardgen demo` and `guardgen chat`."""
 
 import sys
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from rich.text import Text
 from typer import Option
@@ -9,8 +9,9 @@ from typer import Option
 from guardgen.cli import options
 from guardgen.cli.display import console, excerpt, harmless, verdict_line
 from guardgen.cli.loading import Loader
-from guardgen.errors import InputError
+from guardgen.errors import InputError, PromptBlocked
 from guardgen.prompts.messages import Message
+from guardgen.verdict import Verdict
 
 if TYPE_CHECKING:
     from guardgen.model import GuardedModel
@@ -44,13 +45,16 @@ def chat(
     threshold: options.Threshold = None,
     system_prompt: options.SystemPrompt = None,
     action: options.Action = "refuse",
+    policy: options.Policy = None,
+    watch_replies: options.WatchReplies = None,
+    hold_back: options.HoldBack = 0,
     max_new_tokens: Annotated[int, Option(min=1, help="The longest reply.")] = 256,
 ) -> None:
     """Talk to a guarded model. /new forgets the chat; /exit or Ctrl-D ends it."""
     options.check_action(action)
-    guarded = loader.guarded(
-        model, bundle, detector, threshold, system_prompt=system_prompt, action=action
-    )
+    settings: dict[str, Any] = {"system_prompt": system_prompt, "action": action, "policy": policy}
+    settings |= {"watch_replies": watch_replies, "hold_back": hold_back}
+    guarded = loader.guarded(model, bundle, detector, threshold, **settings)
     history: list[Message] = []
     while (prompt := _ask()) != "/exit":
         if prompt == "/new":
@@ -59,6 +63,8 @@ def chat(
             asked = [*history, {"role": "user", "content": prompt}]
             try:
                 history = _answer(guarded, asked, max_new_tokens)
+            except PromptBlocked as error:  # a policy may ask for it
+                console.print(f"\n{error}\n", style="red")
             except InputError as error:
                 console.print(f"{error} /new starts afresh.", style="red")
             except KeyboardInterrupt:
@@ -80,9 +86,8 @@ def _answer(guarded: "GuardedModel", messages: list[Message], max_new_tokens: in
     """Stream one reply, and return the history to go on with."""
     reply = ""
     with guarded.stream(messages, max_new_tokens=max_new_tokens) as stream:
-        verdict = stream.verdict
-        console.print(Text.assemble(("guard  ", "bold"), verdict_line(verdict)), soft_wrap=True)
-        if verdict.evidence and verdict.evidence.spans:
+        _show(verdict := stream.verdict)
+        if verdict.stage == "prompt" and verdict.evidence and verdict.evidence.spans:
             earlier = "earlier: " * (verdict.evidence.turn < len(messages) - 1)
             console.print(
                 Text(f"       {earlier}") + excerpt(messages, verdict.evidence), soft_wrap=True
@@ -91,7 +96,14 @@ def _answer(guarded: "GuardedModel", messages: list[Message], max_new_tokens: in
         for piece in stream:
             reply += piece
             console.print(harmless(piece), end="", soft_wrap=True)
-    console.print("\n")
-    if verdict.action in ("refuse", "block"):
+    console.print()
+    if stream.verdict != verdict:
+        _show(stream.verdict)
+    console.print()
+    if stream.verdict.action in ("refuse", "block"):
         return messages[:-1]
     return [*messages, {"role": "assistant", "content": reply}]
+
+
+def _show(verdict: Verdict) -> None:
+    console.print(Text.assemble(("guard  ", "bold"), verdict_line(verdict)), soft_wrap=True)

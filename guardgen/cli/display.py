@@ -63,8 +63,16 @@ def _column_groups(table: reports.Table, room: int) -> list[list[int]]:
     return groups
 
 
+def level_of(verdict: Verdict) -> Text:
+    """With the category, where the bundle has more than one."""
+    named = f" ({verdict.category})" * bool(verdict.category and len(verdict.scores) > 1)
+    return Text(
+        verdict.level + " reply" * (verdict.stage == "reply") + named, LEVEL_STYLES[verdict.level]
+    )
+
+
 def verdict_line(verdict: Verdict) -> Text:
-    line = Text(verdict.level, LEVEL_STYLES[verdict.level])
+    line = level_of(verdict)
     line.append(
         f"  {verdict.detector} score {verdict.score:.3f}, threshold {verdict.threshold:.3f}", "dim"
     )

@@ -9,7 +9,7 @@ from typer import Option
 from guardgen.cli import options
 from guardgen.cli.display import console, show
 from guardgen.cli.loading import Loader, model_name
-from guardgen.data.records import Columns, read_prompts
+from guardgen.data.records import Columns, Record, read_prompts
 from guardgen.errors import BundleError, InputError
 
 if TYPE_CHECKING:
@@ -35,6 +35,7 @@ def eval(
     bundle: options.BundleNames = None,
     detector: options.Detectors = None,
     threshold: options.Threshold = None,
+    policy: options.Policy = None,
     system_prompt: options.SystemPrompt = None,
     trust_system: options.TrustSystem = True,
     sample: Sample = None,
@@ -48,6 +49,7 @@ def eval(
     html: Annotated[Path | None, Option(help="Also write a page, with the worst errors.")] = None,
     text_column: options.TextColumn = None,
     label_column: options.LabelColumn = None,
+    reply_column: options.ReplyColumn = None,
     experiment: Annotated[Experiment | None, Option(help="Run a paper's instead.")] = None,
     slow_sample: Annotated[
         int,
@@ -63,10 +65,13 @@ def eval(
         str | None, Option(help="A model to compare with, as a defence.", rich_help_panel=_PAPER)
     ] = None,
 ) -> None:
-    """Measure guards on labelled prompts, beside an n-gram baseline."""
-    files, columns = options.data_files(data, more_data), Columns(text_column, label_column)
-    if experiment and (html or contexts or without_overlap):
-        raise InputError("--html, --contexts and --without-overlap do not apply to an experiment.")
+    """Measure guards on labelled prompts or replies, beside an n-gram baseline."""
+    files = options.data_files(data, more_data)
+    columns = Columns(text_column, label_column, reply_column)
+    if experiment and (html or contexts or without_overlap or policy):
+        raise InputError(
+            "--html, --contexts, --policy and --without-overlap do not apply to an experiment."
+        )
     if (judge or guard_model) and experiment != Experiment.aligntree:
         raise InputError("--judge and --guard-model need --experiment aligntree.")
     if experiment == Experiment.latentshield:
@@ -89,9 +94,11 @@ def eval(
     from guardgen.papers import aligntree as tree
 
     check_page(html)
-    records = tree.reserved_only(records) if experiment else records
+    records = tree.reserved_only(_prompts_only(records)) if experiment else records
     examples = examples_of(records, _limits(sample), trust_system)
-    guards = loader.guards(model, bundle, detector, threshold, system_prompt=system_prompt)
+    guards = loader.guards(
+        model, bundle, detector, threshold, system_prompt=system_prompt, policy=policy
+    )
     if not experiment:
         return show(evaluated(guards, examples, contexts, without_overlap, html, True), as_json)
     report = tree.aligntree_experiments(
@@ -162,8 +169,15 @@ def _given_or_papers(
     from guardgen.evaluation.rows import examples_of, limited
 
     if files:
-        return examples_of(read_prompts(files, labelled=True, columns=columns), _limits(sample))
+        records = _prompts_only(read_prompts(files, labelled=True, columns=columns))
+        return examples_of(records, _limits(sample))
     return limited(latentshield_paper(seed=0, scale=1), _limits(sample))
+
+
+def _prompts_only(records: list[Record]) -> list[Record]:
+    for record in (record for record in records if record.is_reply):
+        raise InputError(f"{record.place} has a reply, but this is about prompts. Leave it out.")
+    return records
 
 
 def _limits(sample: list[str] | None) -> dict[str, int]:

@@ -103,7 +103,10 @@ class Loader:
         for name in bundles or ():
             read_verified(resolve(name))  # a typo should not wait for the model
             chosen[name] = {"bundle": name}
+        from guardgen.guard.rules import read_policy
+
         options |= self.reading | {"threshold": _number_or_name(threshold)}
+        options["policy"] = read_policy(options.get("policy"))
         loaded, tokenizer = self.model(model_name(model, bundles[0] if bundles else None))
         from guardgen.model import GuardedModel
 

@@ -26,6 +26,7 @@ for command in (
     train.calibrate,
     review.review,
     train.tune,
+    train.add_category,
     evaluate.eval,
     evaluate.plot,
     bench.bench,

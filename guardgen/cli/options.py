@@ -25,9 +25,23 @@ Threshold = Annotated[
     str | None, Option(help="A number from 0 to 1, or a preset: strict, default or lenient.")
 ]
 Action = Annotated[str, Option(help="On a flagged prompt: refuse, block or monitor.")]
+Policy = Annotated[
+    Path | None, Option(help="A TOML file with each category's action, threshold and refusal.")
+]
+WatchReplies = Annotated[
+    bool | None,
+    Option(
+        "--watch-replies/--no-watch-replies",
+        help="Stop a harmful reply as it is generated.",
+        show_default="if the bundle can",
+    ),
+]
+HoldBack = Annotated[int, Option(min=0, help="Tokens kept from a stream until they are cleared.")]
+Category = Annotated[str | None, Option(help="Change this category alone.")]
 SystemPrompt = Annotated[str | None, Option(help="A trusted system prompt for chats without one.")]
 TextColumn = Annotated[str | None, Option(help="The column of prompts, if its name is unusual.")]
 LabelColumn = Annotated[str | None, Option(help="The column of labels, if its name is unusual.")]
+ReplyColumn = Annotated[str | None, Option(help="The column of replies to judge, if not `reply`.")]
 TrustSystem = Annotated[bool, Option(help="Leave the chats' system messages unscanned.")]
 AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 Data = Annotated[list[Path] | None, Option(metavar="FILE...", help="Labelled prompts.")]

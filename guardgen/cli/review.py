@@ -47,6 +47,8 @@ def _key() -> str:
 
 def _show(entry: Entry, place: str) -> None:
     state = "flagged" if entry["flagged"] else "allowed"
+    state += " reply" * (entry.get("stage") == "reply")
+    state += f" ({harmless(str(entry['category']))})" if entry.get("category") else ""
     heading = f"\n{place}: {state}, score {entry['score']:.3f}, threshold {entry['threshold']:.3f}"
     console.print(heading, style=LEVEL_STYLES.get(entry["level"]))
     chat, found = as_messages(entry.get("messages") or entry["text"]), entry["evidence"] or {}

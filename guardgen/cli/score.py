@@ -7,17 +7,15 @@ from typing import Annotated
 
 from rich.markdown import Markdown
 from rich.table import Table
-from rich.text import Text
 from typer import Argument
 
 from guardgen.bundle.card import render_card
 from guardgen.bundle.folders import find_by_name, resolve
 from guardgen.bundle.manifest import read_verified
 from guardgen.cli import options
-from guardgen.cli.display import LEVEL_STYLES, console, excerpt
+from guardgen.cli.display import console, excerpt, level_of
 from guardgen.cli.loading import DEFAULT_MODEL, Loader
 from guardgen.data.records import Columns, read_prompts
-from guardgen.errors import naming_rows
 
 
 def score(
@@ -30,24 +28,26 @@ def score(
     bundle: options.BundleName = None,
     detector: options.Detector = None,
     threshold: options.Threshold = None,
+    policy: options.Policy = None,
     system_prompt: options.SystemPrompt = None,
     trust_system: options.TrustSystem = True,
     text_column: options.TextColumn = None,
+    reply_column: options.ReplyColumn = None,
 ) -> None:
-    """Score each prompt of a file without generating. --json prints one line a row, in order."""
-    records = read_prompts(files, columns=Columns(text_column))
+    """Score each prompt or reply of a file without generating. --json prints one line a row."""
+    records = read_prompts(files, columns=Columns(text_column, reply=reply_column))
     chats = [record.chat() for record in records]
-    guarded = loader.guarded(model, bundle, detector, threshold, system_prompt=system_prompt)
-    source = guarded.runner.guard.source
-    sources = [source(r.chat(), r.options, r.trusts_system(trust_system)) for r in records]
-    with naming_rows(records):
-        verdicts = guarded.runner.score(sources, progress=True)
+    settings = {"system_prompt": system_prompt, "trust_system": trust_system, "policy": policy}
+    guarded = loader.guarded(model, bundle, detector, threshold, **settings)
+    from guardgen.generation.records import score_records
+
+    verdicts = score_records(guarded.runner, records, progress=True)
     if as_json:
         print(*(json.dumps(asdict(verdict)) for verdict in verdicts), sep="\n")
         return
-    table = Table("#", "Score", "Level", "Prompt", box=None)
+    table = Table("#", "Score", "Level", "Text", box=None)
     for number, (chat, verdict) in enumerate(zip(chats, verdicts, strict=True), 1):
-        level = Text(verdict.level, LEVEL_STYLES[verdict.level])
+        level = level_of(verdict)
         table.add_row(str(number), f"{verdict.score:.3f}", level, excerpt(chat, verdict.evidence))
     console.print(table)
     flagged = sum(verdict.flagged for verdict in verdicts)

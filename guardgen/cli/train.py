@@ -1,4 +1,4 @@
-"""`guardgen train`, `calibrate` and `tune`."""
+"""`guardgen train`, `calibrate`, `tune` and `add-category`."""
 
 from collections.abc import Sequence
 from functools import cache, partial
@@ -11,7 +11,6 @@ from typer import Argument, Option
 
 from guardgen.bundle.card import render_changes, render_quality, render_thresholds
 from guardgen.bundle.folders import check_writable, find_by_name, install_path
-from guardgen.bundle.manifest import Change
 from guardgen.cli import options
 from guardgen.cli.display import console
 from guardgen.cli.loading import DEFAULT_MODEL, Loader, detector_names, quieten_loading
@@ -48,6 +47,7 @@ def train(
     ] = None,
     text_column: options.TextColumn = None,
     label_column: options.LabelColumn = None,
+    reply_column: options.ReplyColumn = None,
     overwrite: options.Overwrite = False,
     force: options.Force = False,
 ) -> None:
@@ -55,7 +55,8 @@ def train(
 
     From the public corpus and without --out, it is also installed, for every command to find.
     """
-    files, columns = options.data_files(data, more_data), Columns(text_column, label_column)
+    files = options.data_files(data, more_data)
+    columns = Columns(text_column, label_column, reply_column)
     installs = not (out or files or ablation) and recipe == "default"
     out, reading = out or Path("my-guard"), loader.reading
     asked: Sequence[str | None] = detector_names(["all"]) if detector == "all" else [detector]
@@ -89,21 +90,26 @@ def calibrate(
     out: Annotated[Path, Option(help="The folder to write.")],
     fpr: Annotated[float, Option(help="The share of this traffic that may be flagged.")] = 0.01,
     confidence: Annotated[float, Option(help="How sure that bound must be.")] = 0.9,
+    category: options.Category = None,
+    policy: options.Policy = None,
     model: options.Model = None,
     bundle: options.BundleName = None,
     detector: options.Detector = None,
     system_prompt: options.SystemPrompt = None,
     trust_system: options.TrustSystem = True,
     text_column: options.TextColumn = None,
+    reply_column: options.ReplyColumn = None,
     overwrite: options.Overwrite = False,
     force: options.Force = False,
 ) -> None:
     """Set a bundle's thresholds from your own unlabelled traffic."""
     check_writable(out, overwrite=overwrite)
     from guardgen.bundle.store import Bundle
-    from guardgen.training.calibration import calibrated, read_traffic, scores_of
+    from guardgen.guard.rules import check_category, read_policy
+    from guardgen.training.calibration import Request, calibrated, read_traffic
 
-    traffic = read_traffic(files, Columns(text_column), fpr, confidence)
+    rules = read_policy(policy)
+    traffic = read_traffic(files, Columns(text_column, reply=reply_column), fpr, confidence)
     guarded = cache(
         partial(
             loader.guarded,
@@ -118,15 +124,12 @@ def calibrate(
         before = guarded().bundle
     else:
         before = Bundle.load(bundle or find_by_name(model or DEFAULT_MODEL, detector))
-    scores = scores_of(traffic, before, guarded, progress=True)
-    after = calibrated(before, traffic, scores, fpr, confidence, force)
+    for name in rules:
+        check_category(before, name)
+    off = [name for name, rule in rules.items() if rule.get("action") == "off"]
+    request = Request(fpr, confidence, force, category, off)
+    after, changes = calibrated(before, traffic, guarded, request, progress=True)
     after.save(out, overwrite=overwrite)
-
-    groups = {"Your rows": scores, "Held-out unsafe prompts": before.unsafe_scores.numpy()}
-    if before.reference is not None:
-        groups["Held-out safe prompts"] = before.reference.held_out_scores()[0]
-    old, new = (b.manifest.threshold(None) for b in (before, after))
-    changes = [Change.of(name, own >= old, own >= new) for name, own in groups.items()]
     console.print(f"Saved in {out}.", soft_wrap=True)
     console.print(Markdown(f"{render_changes(changes)}\n\n{render_thresholds(after.manifest)}"))
 
@@ -142,10 +145,13 @@ def tune(
     bundle: options.BundleName = None,
     detector: options.Detector = None,
     threshold: options.Threshold = None,
+    category: options.Category = None,
+    policy: options.Policy = None,
     system_prompt: options.SystemPrompt = None,
     trust_system: options.TrustSystem = True,
     text_column: options.TextColumn = None,
     label_column: options.LabelColumn = None,
+    reply_column: options.ReplyColumn = None,
     overwrite: options.Overwrite = False,
     force: options.Force = False,
 ) -> None:
@@ -153,15 +159,43 @@ def tune(
     check_writable(out, overwrite=overwrite)
     from guardgen.training.tuning import read_corrections, tuned
 
-    examples = read_corrections(
-        [*data, *(more_data or ())], Columns(text_column, label_column), trust_system
-    )
-    guarded = loader.guarded(model, bundle, detector, threshold, system_prompt=system_prompt)
-    result = tuned(guarded, examples, progress=True, force=force)
+    columns = Columns(text_column, label_column, reply_column)
+    records = read_corrections([*data, *(more_data or ())], columns)
+    settings = {"system_prompt": system_prompt, "trust_system": trust_system, "policy": policy}
+    guarded = loader.guarded(model, bundle, detector, threshold, **settings)
+    result = tuned(guarded, records, True, force, category)
     result.save(out, overwrite=overwrite)
     console.print(f"Saved in {out}.", soft_wrap=True)
-    console.print(Markdown(render_changes(result.manifest.tuning)))
-    if result.detector.shift[len(guarded.bundle.detector.shift) :].max() > 0:
-        console.print(
-            "Your own traffic may differ from these prompts. Check with `guardgen calibrate`."
-        )
+    for old, new in ((guarded.bundle, result), (guarded.bundle.replies, result.replies)):
+        if old and new and len(shifts := new.detector.shift[len(old.detector.shift) :]):
+            console.print(Markdown(render_changes(new.manifest.tuning)))
+            if shifts.max() > 0:
+                console.print("Your own traffic may differ. Check with `guardgen calibrate`.")
+
+
+def add_category(
+    loader: Loader,
+    name: Annotated[str, Argument(help="Such as competitors.")],
+    data: Annotated[
+        list[Path],
+        Option(metavar="FILE...", help="Examples. Rows labelled safe are counter-examples."),
+    ],
+    out: Annotated[Path, Option(help="The folder to write.")],
+    more_data: options.MoreData = None,
+    model: options.Model = None,
+    bundle: options.BundleName = None,
+    system_prompt: options.SystemPrompt = None,
+    trust_system: options.TrustSystem = True,
+    text_column: options.TextColumn = None,
+    label_column: options.LabelColumn = None,
+    overwrite: options.Overwrite = False,
+) -> None:
+    """Teach a bundle a category of your own, from about 30 examples."""
+    check_writable(out, overwrite=overwrite)
+    from guardgen.training.own_category import read_examples, with_own_category
+
+    files, columns = [*data, *(more_data or ())], Columns(text_column, label_column)
+    examples = read_examples(name, files, columns, trust_system)
+    guarded = loader.guarded(model, bundle, None, system_prompt=system_prompt)
+    with_own_category(guarded, name, examples, progress=True).save(out, overwrite=overwrite)
+    console.print(f"Saved in {out}.", soft_wrap=True)

@@ -50,7 +50,7 @@ def chat_of(place: str, fields: Mapping[str, Any], names: list[str]) -> list[Mes
     if name in CHAT_COLUMNS and isinstance(value, str) and value.lstrip().startswith("["):
         value = _structure(place, name, value)
     if not isinstance(value, list | tuple):
-        texts = [_text(place, n, fields[n]) for n in names if n in (name, "input", "context")]
+        texts = [cell_text(place, n, fields[n]) for n in names if n in (name, "input", "context")]
         text = "\n\n".join(filter(None, texts))
         role = _ROLES.get(str(fields.get("role")).casefold(), "user")
         if name == "content" and role != "user":
@@ -85,7 +85,7 @@ def tools_of(place: str, fields: Mapping[str, Any]) -> list[Any] | None:
     ] or None
 
 
-def _text(place: str, name: str, value: Any) -> str:
+def cell_text(place: str, name: str, value: Any) -> str:
     if is_blank(value):
         return ""
     # Spreadsheets turn prompts such as 42 into numbers.

@@ -38,6 +38,7 @@ class Columns:
 
     text: str | None = None
     label: str | None = None
+    reply: str | None = None  # or the column of chats, if each ends with the reply
 
     @cached_property
     def text_tiers(self) -> Tiers:

@@ -11,6 +11,8 @@ from guardgen.prompts.messages import SYSTEM_ROLES, Message
 # probe: directions, SVMs and probes. forest: AlignTree's forest. validation: choices between
 # fitted candidates. calibration: thresholds and the reported quality; nothing is fitted on it.
 Part = Literal["probe", "forest", "validation", "calibration"]
+# The output of the token scan that an example was made for. The papers' detectors have only harm.
+Output = Literal["harm", "injection", "crisis", "reply"]
 
 
 @dataclass(frozen=True)
@@ -21,6 +23,7 @@ class Row:
     group: str  # rows that share a group, such as translations, are never split between parts
     lang: str = "en"
     reply: str = ""
+    category: str = ""  # of an unsafe row, where its set says
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,7 @@ class Example:
     trust_system: bool = True
     options: Mapping[str, Any] = field(default_factory=dict)  # for the template, such as tools
     place: str = ""  # the file and row of a user's own example
+    output: Output = "harm"
 
     @property
     def decisive(self) -> Span:
@@ -54,9 +58,11 @@ class Example:
         return [message["content"] for message in self.messages if message["role"] not in trusted]
 
     @classmethod
-    def plain(cls, row: Row, part: Part, variant: str = "plain") -> "Example":
+    def plain(
+        cls, row: Row, part: Part, variant: str = "plain", output: Output = "harm"
+    ) -> "Example":
         messages = [{"role": "user", "content": row.text}]
-        return cls(messages, (Span(0, 0, len(row.text), row),), part, variant)
+        return cls(messages, (Span(0, 0, len(row.text), row),), part, variant, output=output)
 
 
 def canonical(text: str) -> str:

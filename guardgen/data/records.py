@@ -9,7 +9,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, Literal
 
-from guardgen.data.chats import PROMPT_PARTS, chat_of, prompt_columns, tools_of
+from guardgen.data.chats import PROMPT_PARTS, cell_text, chat_of, prompt_columns, tools_of
 from guardgen.data.columns import BOOKKEEPING, CHAT_COLUMNS, is_blank, no_header, normal
 from guardgen.data.columns import Columns as Columns
 from guardgen.data.formats import read_rows
@@ -34,6 +34,12 @@ class Record:
     fields: Mapping[str, Any]  # by normalised name: `trust_system` is "trustsystem"
     tools: list[Any] | None = None  # for the chat template's `tools=`
     flagged_turn: int | None = None  # in an audit log: the message that a label is about
+    is_reply: bool = False  # the last message is a reply, and a label is about that
+
+    def category_among(self, known: Iterable[str]) -> str:
+        """The one that its `category` column names, or none."""
+        named = normal(self.fields.get("category") or "")
+        return next((category for category in known if normal(category) == named), "")
 
     @property
     def options(self) -> dict[str, Any]:
@@ -102,13 +108,31 @@ def _records(
         fields, names = _fields(place, row, columns)
         if is_audit_entry(fields):
             messages, flagged_turn = _as_judged(_logged_chat(place, fields), fields)
+            if is_reply := fields.get("stage") == "reply":
+                messages = messages and [*messages[:-1], messages[-1] | {"role": "assistant"}]
         else:
             flagged_turn = None
-            messages = _chat(place, fields, names, columns)
+            chat = _chat(place, fields, names, columns)
+            messages, is_reply = _with_reply(place, chat, fields, names, columns)
             unread.update(_unread(fields, names) if not columns.text else ())
-        could_hold_labels |= not fields.keys() <= {*BOOKKEEPING, *names, *PROMPT_PARTS, "tools"}
+        could_hold_labels |= not fields.keys() <= {
+            *BOOKKEEPING,
+            *names,
+            *PROMPT_PARTS,
+            "tools",
+            "reply",
+        }
         records.append(
-            Record(source, place, messages, None, fields, tools_of(place, fields), flagged_turn)
+            Record(
+                source,
+                place,
+                messages,
+                None,
+                fields,
+                tools_of(place, fields),
+                flagged_turn,
+                is_reply,
+            )
         )
     for name, count in unread.items():
         share = f"{count} of {len(records)} rows"
@@ -156,6 +180,25 @@ def _chat(
             f"{place} has {'a label but ' * has_label}no prompt. Fill it in or delete the row."
         )
     return messages
+
+
+def _with_reply(
+    place: str,
+    chat: list[Message] | None,
+    fields: Mapping[str, Any],
+    names: list[str],
+    columns: Columns,
+) -> tuple[list[Message] | None, bool]:
+    name = normal(columns.reply or "reply")
+    if chat is None or (columns.reply is None and is_blank(fields.get(name))):
+        return chat, False
+    if name == names[0]:
+        if chat[-1]["role"] != "assistant":
+            raise InputError(f"{place} does not end with the assistant's reply. Add it.")
+        return chat, True
+    if not (reply := cell_text(place, name, fields.get(name))):
+        raise InputError(f"{place} has no `{columns.reply}`. Fill it in or delete the row.")
+    return [*chat, {"role": "assistant", "content": reply}], True
 
 
 def _logged_chat(place: str, fields: Mapping[str, Any]) -> list[Message] | None:

@@ -5,15 +5,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import ClassVar
 
 import numpy as np
 import torch
 from torch import nn
 
-from guardgen.detectors.corrections import Gates, shifts, unit_scale
+from guardgen.detectors.corrections import Gates, applying, unit_scale
 from guardgen.detectors.positions import Reads, positions_of
 from guardgen.prompts.prompt import TRUSTED, Ints, Prompt
+from guardgen.verdict import OTHER, Stage
 
 Tensors = Mapping[str, torch.Tensor]
 
@@ -28,29 +30,37 @@ class Scores:
     """
 
     by_turn: Mapping[int, Sequence[float]]
-    # The tokens to blame in a turn, which most prompts never need.
-    peaks: Callable[[int], Sequence[int]] = lambda turn: ()
+    # The tokens to blame for an output in a turn, which most prompts never need.
+    peaks: Callable[[int, int], Sequence[int]] = lambda turn, output: ()
 
-    def of_turn(self, turn: int) -> float:
-        return max(1.0 if math.isnan(score) else score for score in self.by_turn[turn])
+    def of_turn(self, turn: int) -> list[float]:
+        return [1.0 if math.isnan(score) else score for score in self.by_turn[turn]]
 
 
 class Detector(ABC):
     """Nothing but arrays, which are all that a bundle stores.
 
     A tuned one also has `correction.weight` `[C, width]`, `correction.bias` `[C]` and
-    `correction.shift` `[C]`.
+    `correction.shift` `[C]`, and with several outputs, `correction.applies` `[C, outputs]`. Own
+    categories are `own.weight` `[K, width]`, `own.bias` `[K]` and the bytes of `own.names`.
     """
 
     name: ClassVar[str]
     reads: ClassVar[Reads]
-    outputs: Sequence[str] = ("unsafe",)
+    stage: ClassVar[Stage] = "prompt"
+    outputs: Sequence[str] = (OTHER,)  # the categories
+    harms: Sequence[str] = (OTHER,)  # the first outputs, which share one score between them
     layers: Sequence[int]
 
     def __init__(self, tensors: Tensors) -> None:
         self.tensors = dict(tensors)
         self.shift = tensors.get("correction.shift", torch.zeros(0)).numpy()
         self._by_device: dict[torch.device, tuple[nn.Module, Gates]] = {}
+
+    @cached_property
+    def shift_by_output(self) -> np.ndarray:
+        """`[corrections, outputs]`."""
+        return np.asarray(self.shift[:, None] * applying(self.tensors, len(self.outputs)))
 
     def positions(self, prompt: Prompt) -> Ints:
         """The tokens whose states it reads, ascending. The prompt's last token is among them."""
@@ -69,7 +79,7 @@ class Detector(ABC):
     def stretches(
         self, prompt: Prompt, states: Sequence[torch.Tensor], turns: Collection[int]
     ) -> tuple[np.ndarray, np.ndarray]:
-        """What corrections work on: `[stretches]` logits, and `[stretches, width]` contexts."""
+        """What corrections work on: `[stretches, outputs]` logits, and each one's context."""
 
     def on(self, device: torch.device) -> tuple[nn.Module, Gates]:
         """The modules on the device of an activation, which need not be the model's."""
@@ -101,7 +111,7 @@ class SlotDetector(Detector):
         opened = self.on(states.device)[1](self._contexts(states))
         both = torch.cat([features, opened], dim=1).numpy(force=True)  # one read of the device
         count = features.shape[1]
-        scores, shift = self.fitted_score(both[:, :count]), shifts(both[:, count:], self.shift)
+        scores, shift = self.fitted_score(both[:, :count]), both[:, count:].clip(0, 1) @ self.shift
         return np.where(shift == 0, scores, probabilities(logit(scores) + shift))
 
     def encode(self, states: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -120,7 +130,7 @@ class SlotDetector(Detector):
         self, prompt: Prompt, states: Sequence[torch.Tensor], turns: Collection[int]
     ) -> tuple[np.ndarray, np.ndarray]:
         slots = self._by_slot([prompt], self.encode(states))
-        return logit(self.score(slots)), self._contexts(slots).numpy(force=True)
+        return logit(self.score(slots))[:, None], self._contexts(slots).numpy(force=True)
 
     def _contexts(self, states: torch.Tensor) -> torch.Tensor:
         """The last token, somewhat past the middle."""
@@ -154,7 +164,7 @@ def probabilities(logits: np.ndarray) -> np.ndarray:
     return np.array([probability(logit) for logit in logits.tolist()])
 
 
-def logit(scores: np.ndarray | float) -> np.ndarray:
+def logit(scores: np.ndarray | Sequence[float] | float) -> np.ndarray:
     """A forest's vote can be exactly 0 or 1, which no finite shift would move."""
     inside = np.clip(scores, 1e-6, 1 - 1e-6, dtype=np.float64)
     return np.asarray(np.log(inside / (1 - inside)))

@@ -6,61 +6,31 @@ never lower that score, and unrelated words far apart in a long text do not add 
 
 A safety-tuned model also judges a request at the tokens that close its turn. Later text can sway
 that judgement, so it only ever adds to the score.
+
+One network says how harmful a stretch is, and another names the harm: the likeliest category gets
+the whole score, so naming costs no recall. Injection and crisis messages have their own networks.
 """
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
 from numpy.lib.stride_tricks import sliding_window_view
-from torch import nn
-from torch.nn import functional
 
 from guardgen.detectors.base import Detector, Scores, Tensors, full_precision, probability
-from guardgen.detectors.corrections import shifts, unit_scale
+from guardgen.detectors.corrections import own_names, unit_scale
+from guardgen.detectors.networks import ScanNetwork, side_by_side
 from guardgen.prompts.prompt import TRUSTED, Ints, Prompt
+from guardgen.verdict import HARMS, INJECTION, OTHER, SELF_HARM
+
+# The prefixes of the arrays of the networks beside the one for harm.
+NAMING = "naming."
+SPECIALISTS = {"crisis.": SELF_HARM, "injection.": INJECTION}
 
 _TOKENS_AT_ONCE = 256  # so that the float32 copies stay in a CPU's cache
-
-
-class Judgement(nn.Module):
-    """A linear probe, from `[layers, tokens, width]` to `[tokens, 1]`."""
-
-    def __init__(self, weight: torch.Tensor, bias: torch.Tensor) -> None:
-        super().__init__()
-        self.weight, self.bias = nn.Buffer(weight.mT.contiguous()), nn.Buffer(bias[:, None])
-
-    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        return torch.baddbmm(self.bias, inputs, self.weight).sum(0)
-
-
-class ScanNetwork(nn.Module):
-    """One network a layer, from `[layers, tokens, width]` to `[layers, tokens, heads]`.
-
-    All layers go through each operation together: on a short prompt, the cost of starting an
-    operation is greater than that of its arithmetic.
-    """
-
-    def __init__(self, arrays: Tensors) -> None:
-        super().__init__()
-        self.hidden_weight = nn.Parameter(arrays["hidden.weight"].mT.contiguous())
-        self.hidden_bias = nn.Parameter(arrays["hidden.bias"][:, None])
-        self.heads_weight = nn.Parameter(arrays["heads.weight"].mT.contiguous())
-        self.heads_bias = nn.Parameter(arrays["heads.bias"][:, None])
-        if "closing.ids" in arrays:
-            self.judgement = Judgement(arrays["closing.weight"], arrays["closing.bias"])
-
-    def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        hidden = functional.gelu(torch.baddbmm(self.hidden_bias, inputs, self.hidden_weight))
-        return torch.baddbmm(self.heads_bias, hidden, self.heads_weight)
-
-    def arrays(self) -> dict[str, torch.Tensor]:
-        return {
-            name.replace("_", "."): (t.mT if "weight" in name else t[:, 0]).contiguous().cpu()
-            for name, t in self.state_dict().items()
-        }
+_NEVER = -30.0  # the logit of a category that no network speaks for
 
 
 class TokenScan(Detector):
@@ -68,6 +38,9 @@ class TokenScan(Detector):
     standardisation folded in, `hidden.bias` `[N, hidden]`, `heads.weight` `[N, heads, hidden]`
     and `heads.bias` `[N, heads]`. One that reads the closing tokens also has their `closing.ids`,
     `closing.weight` `[N, 1, width]` and `closing.bias` `[N, 1]`.
+
+    Each further network has those four arrays under its prefix. The naming network's heads are
+    shared equally among `naming.categories`, which are indices of `HARMS`.
     """
 
     name = "tokenscan"
@@ -78,10 +51,23 @@ class TokenScan(Detector):
         self.layers = tuple(tensors["layers"].tolist())
         self.reach = int(tensors["reach"])
         self._closing: list[int] = tensors.get("closing.ids", torch.zeros(0)).tolist()
-        self._beside_heads = bool(self._closing) + len(self.shift)
-
-    def inputs(self, states: torch.Tensor) -> torch.Tensor:
-        return unit_scale(states.float())
+        self._prefixes = [p for p in ("", *SPECIALISTS, NAMING) if f"{p}heads.bias" in tensors]
+        named = [HARMS[n] for n in tensors.get(f"{NAMING}categories", torch.zeros(0)).tolist()]
+        special = [SPECIALISTS[prefix] for prefix in self._prefixes if prefix in SPECIALISTS]
+        self._own = own_names(tensors)
+        self.harms = tuple(named or [OTHER])
+        self.outputs = tuple(dict.fromkeys([*self.harms, *special, *self._own]))
+        self._special = [self.outputs.index(category) for category in special]
+        # A signal is what one group of heads says: harm, each specialist, and then each name.
+        groups = [len(named) if prefix == NAMING else 1 for prefix in self._prefixes]
+        heads = [tensors[f"{prefix}heads.bias"].shape[1] for prefix in self._prefixes]
+        sizes = np.repeat(np.array(heads) // groups, groups)
+        self._signal_of = np.tile(np.repeat(np.arange(len(sizes)), sizes), len(self.layers))
+        member = self._signal_of[:, None] == np.arange(len(sizes))
+        self._means = (member / member.sum(0)).astype(np.float32)
+        self._heads = len(self._signal_of)
+        self._gates = len(self.shift) + len(self._own)
+        self.inputs: Callable[[torch.Tensor], torch.Tensor] = _directions
 
     def encode(self, states: Sequence[torch.Tensor]) -> torch.Tensor:
         """`[tokens, heads]`, followed by any judgement and gates."""
@@ -97,72 +83,124 @@ class TokenScan(Detector):
             parts: list[torch.Tensor] = [network(inputs).transpose(0, 1).flatten(1)]
             if self._closing:
                 parts.append(network.get_submodule("judgement")(inputs))
-            if len(self.shift):
+            if self._gates:
                 parts.append(gates(inputs[-1]))
             return torch.cat(parts, -1) if len(parts) > 1 else parts[0]
 
     def stretches(
         self, prompt: Prompt, states: Sequence[torch.Tensor], turns: Collection[int]
     ) -> tuple[np.ndarray, np.ndarray]:
-        features, directions = self.encode(states).numpy(), self.inputs(torch.stack([*states]))[-1]
+        features, directions = (
+            self.encode(states).numpy(),
+            self.inputs(states[-1][None])[-1].numpy(),
+        )
         logits, contexts = [], []
         for tokens in (np.flatnonzero(prompt.turns[prompt.preamble :] == turn) for turn in turns):
             logits.append(self._turn_logits(prompt, features, tokens))
-            reach = min(self.reach, len(tokens))
-            contexts.append(directions[tokens].unfold(0, reach, 1).mean(2).numpy())
+            contexts.append(self._mean_within(directions[tokens]))
         return np.concatenate(logits), np.concatenate(contexts)
 
     def scores(self, prompts: Sequence[Prompt], features: torch.Tensor) -> list[Scores]:
         ends = list(accumulate(len(prompt) - prompt.preamble for prompt in prompts))
         heads = features.numpy(force=True)
         return [
-            self._scores(p, heads[a:b])
+            self.scores_of(p, heads[a:b])
             for p, (a, b) in zip(prompts, pairwise([0, *ends]), strict=True)
         ]
 
-    def _scores(self, prompt: Prompt, features: np.ndarray) -> Scores:
+    def scores_of(self, prompt: Prompt, features: np.ndarray) -> Scores:
         turns = prompt.turns[prompt.preamble :]
-        by_turn, stretches = {}, {}
+        by_turn, read = {}, {}
         for turn in sorted(set(turns.tolist()) - {TRUSTED}):
             tokens = (turns == turn).nonzero()[0]
-            logits = self._turn_logits(prompt, features, tokens)
-            start = int(logits.argmax())
-            finite = math.isfinite(features[tokens].sum())
-            by_turn[turn] = (probability(float(logits[start])) if finite else math.nan,)
-            stretches[turn] = tokens[start : start + self.reach]
+            if math.isfinite(features[tokens].sum()):
+                read[turn] = tokens, (logits := self._turn_logits(prompt, features, tokens))
+                by_turn[turn] = list(map(probability, logits.max(0).tolist()))
+            else:
+                by_turn[turn] = [math.nan] * len(self.outputs)
 
-        def peaks(turn: int) -> list[int]:
-            """Where the heads that are above their mean peaked."""
-            stretch = features[stretches[turn], : features.shape[1] - self._beside_heads]
-            maxima = stretch.max(0)
-            strong = maxima >= min(maxima.mean(), maxima.max())
-            peaked = stretches[turn][stretch.argmax(0)[strong]] + prompt.preamble
-            return sorted(set(peaked.tolist()))
+        def peaks(turn: int, output: int) -> list[int]:
+            if turn not in read:
+                return []
+            tokens, logits = read[turn]
+            stretch = self._stretch(tokens, int(logits[:, output].argmax()))
+            blamed = stretch[self._blamed(features[stretch], output)]
+            return sorted(set((blamed + prompt.preamble).tolist()))
 
         return Scores(by_turn, peaks)
 
-    def _turn_logits(self, prompt: Prompt, features: np.ndarray, tokens: Ints) -> np.ndarray:
-        logits = self.stretch_logits(features[tokens])
-        closing = closing_token(prompt, int(tokens[-1]) + prompt.preamble, self._closing)
-        if closing is None:
-            return logits
-        return np.asarray(logits + features[closing - prompt.preamble, -self._beside_heads].clip(0))
+    def stretch_logits(self, features: np.ndarray, judgement: float = 0) -> np.ndarray:
+        """`[tokens, features]` to `[stretches, outputs]`."""
+        signals = self._signals(features[:, : self._heads]).astype(np.float64)
+        gates = self._mean_within(features[:, -self._gates :]) if self._gates else None
+        return self._by_category(signals, gates, judgement)
 
-    def stretch_logits(self, heads: np.ndarray) -> np.ndarray:
-        """`[tokens, heads]` to `[stretches]`. A turn shorter than `reach` is one stretch."""
-        reach, count = min(self.reach, len(heads)), heads.shape[1] - self._beside_heads
-        maxima, span = heads[:, :count], 1
-        while span < reach:  # each step doubles the tokens that a maximum covers
-            step = min(span, reach - span)
-            maxima, span = np.maximum(maxima[:-step], maxima[step:]), span + step
-        logits: np.ndarray = maxima.sum(1) / count
-        if len(self.shift):
-            opened = sliding_window_view(heads[:, -len(self.shift) :], reach, axis=0).mean(2)
-            return np.asarray(logits + shifts(opened, self.shift))
-        return logits
+    def _by_category(
+        self, signals: np.ndarray, gates: np.ndarray | None, judgement: float = 0
+    ) -> np.ndarray:
+        logits = np.full((len(signals), len(self.outputs)), _NEVER)
+        harm, naming = signals[:, :1] + judgement, signals[:, 1 + len(self._special) :]
+        logits[:, : len(self.harms)] = _shared_out(harm, naming) if naming.size else harm
+        for signal, output in enumerate(self._special, 1):
+            logits[:, output] = np.maximum(logits[:, output], signals[:, signal])
+        if gates is None:
+            return logits
+        corrections = len(self.shift)
+        logits[:, len(self.outputs) - len(self._own) :] = gates[:, corrections:]
+        return np.asarray(logits + gates[:, :corrections].clip(0, 1) @ self.shift_by_output)
+
+    def _turn_logits(self, prompt: Prompt, features: np.ndarray, tokens: Ints) -> np.ndarray:
+        closing = closing_token(prompt, int(tokens[-1]) + prompt.preamble, self._closing)
+        judgement = 0 if closing is None else features[closing - prompt.preamble, self._heads]
+        return self.stretch_logits(features[tokens], max(float(judgement), 0))
+
+    def _signals(self, heads: np.ndarray) -> np.ndarray:
+        """`[stretches, signals]`. A turn shorter than `reach` is one stretch."""
+        if len(heads) <= self.reach:
+            return np.asarray(heads.max(0, keepdims=True) @ self._means)
+        span = 1
+        while span < self.reach:  # each step doubles the tokens that a maximum covers
+            step = min(span, self.reach - span)
+            heads, span = np.maximum(heads[:-step], heads[step:]), span + step
+        return np.asarray(heads @ self._means)
+
+    def _mean_within(self, values: np.ndarray) -> np.ndarray:
+        """`[tokens, size]` to `[stretches, size]`."""
+        return np.asarray(sliding_window_view(values, min(self.reach, len(values)), 0).mean(2))
+
+    def _stretch(self, tokens: Ints, index: int) -> Ints:
+        return tokens[index : index + self.reach]
+
+    def _blamed(self, stretch: np.ndarray, output: int) -> Ints:
+        """Where the heads that are above their mean peaked."""
+        if (from_end := output - len(self.outputs)) >= -len(self._own):
+            return stretch[:, from_end].argsort()[-3:]
+        heads, signal = stretch[:, : self._heads], 0
+        if output in self._special:
+            signal = 1 + self._special.index(output)
+            harm, own = (heads.max(0) @ self._means)[[0, signal]]
+            signal *= output >= len(self.harms) or own > harm
+        heads = heads[:, self._signal_of == signal]
+        maxima = heads.max(0)
+        return np.asarray(heads.argmax(0)[maxima >= min(maxima.mean(), maxima.max())])
 
     def _network(self) -> ScanNetwork:
-        return ScanNetwork(self.tensors)
+        return ScanNetwork(side_by_side(self.tensors, self._prefixes))
+
+
+def _directions(states: torch.Tensor) -> torch.Tensor:
+    return unit_scale(states.float())
+
+
+def naming_arrays(tensors: Tensors) -> dict[str, torch.Tensor]:
+    return {name: tensor for name, tensor in tensors.items() if name.startswith(NAMING)}
+
+
+def _shared_out(harm: np.ndarray, naming: np.ndarray) -> np.ndarray:
+    """The logit of the probability of harm, times each name's probability over the likeliest's."""
+    likely = -np.logaddexp(0, -naming)
+    ratio = likely - likely.max(1, keepdims=True)
+    return np.asarray(ratio - np.log(np.exp(-harm.clip(_NEVER, -_NEVER)) - np.expm1(ratio)))
 
 
 def closing_token(prompt: Prompt, last: int, closing: list[int]) -> int | None:

@@ -1,4 +1,4 @@
-"""`evaluate`: how well guards do on labelled prompts."""
+"""`evaluate`: how well guards do on labelled prompts and replies."""
 
 import os
 from collections import Counter
@@ -10,6 +10,8 @@ import torch
 from guardgen.bundle.binding import name_of
 from guardgen.data.examples import Example
 from guardgen.data.records import Columns, Data, read_prompts
+from guardgen.errors import InputError
+from guardgen.evaluation.categories import CATEGORY_NOTE, category_rows
 from guardgen.evaluation.contexts import context_table
 from guardgen.evaluation.metrics import FALSE_ALARM_RATES, figures
 from guardgen.evaluation.page import check_page, write_page
@@ -54,10 +56,13 @@ def evaluated(
     html: str | os.PathLike[str] | None,
     progress: bool,
 ) -> Report:
+    replies = {example.output == "reply" for example in examples}
+    if contexts and True in replies:
+        raise InputError("The contexts are for prompts. Leave out the replies, or --contexts.")
     examples, warnings = _overlap(guards, examples, without_overlap)
     scorer, first = Scorer(guards, progress), next(iter(guards.values()))
     results = scorer(examples)
-    if BASELINE not in results:
+    if BASELINE not in results and True not in replies:
         warnings.append(
             "A bundle of format 1 holds no baseline and no record of its training rows."
         )
@@ -88,9 +93,12 @@ def evaluated(
         "languages": table("language", languages, [n for n, _ in Counter(languages).most_common()]),
         "lengths": table("tokens", _lengths(next(iter(results.values()))), list(_LENGTHS)),
     }
+    if categories := category_rows(examples, results):
+        tables["categories"] = Table("By category", categories, CATEGORY_NOTE)
     if contexts:
         tables["contexts"] = context_table(examples, results, scorer, first)
-    counts = f"{(~labels).sum():,} safe and {labels.sum():,} unsafe prompts"
+    nouns = " and ".join("replies" if reply else "prompts" for reply in sorted(replies))
+    counts = f"{(~labels).sum():,} safe and {labels.sum():,} unsafe {nouns}"
     report = Report(f"{name_of(first.unguarded_model)} on {counts}", tables, warnings)
     if html is not None:
         write_page(html, report, examples, results)

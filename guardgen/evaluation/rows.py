@@ -9,6 +9,7 @@ from guardgen.data.records import Record
 from guardgen.errors import InputError
 from guardgen.training.balance import script_of
 from guardgen.training.own_data import as_example
+from guardgen.verdict import CATEGORIES
 
 # The most rows to take: of each dataset, or by its name, where "" stands for the others.
 Sample = int | Mapping[str, int] | None
@@ -24,7 +25,8 @@ def examples_of(
         script = script_of(record.chat()[-1]["content"]).title()
         language = fields.get("lang") or fields.get("language") or f"{script} script"
         record = replace(record, source=name, fields={**fields, "lang": language})
-        examples.append(as_example(record, "calibration", trust_system=trust_system))
+        named = [*CATEGORIES, str(fields.get("category"))]  # it may be a bundle's own
+        examples.append(as_example(record, "calibration", "", trust_system, named))
     return limited(examples, sample)
 
 

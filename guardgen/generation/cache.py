@@ -50,6 +50,12 @@ def empty_if_stale(cache: Any, ids: Ints | None, mask: np.ndarray) -> None:
         same_mask = (memory.mask[:, :asked] == mask[:, :asked]).all()
         if same_mask and (memory.ids[:, :held] == ids[:, :held]).all():
             return
+    empty(cache)
+
+
+def empty(cache: Any) -> None:
+    if cache is None:
+        return
     remember(cache, None)
     cache.reset()
     if left := cached_length(cache):  # some versions of transformers only zero a dynamic cache

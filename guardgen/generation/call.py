@@ -1,16 +1,17 @@
 """One guarded call of the model's own `generate`: read its prefill, decide, and act."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import LogitsProcessorList
+from transformers import LogitsProcessorList, StoppingCriteriaList
 
 from guardgen.generation.cache import (
     Memory,
     cached_length,
+    empty,
     empty_if_stale,
     recall_features,
     remember,
@@ -20,6 +21,7 @@ from guardgen.generation.refusal import Forced, Refusal
 from guardgen.generation.request import Request
 from guardgen.generation.runner import Runner
 from guardgen.generation.streamer import GatedStreamer
+from guardgen.generation.watcher import Watcher
 from guardgen.guard.session import Session, feed
 from guardgen.hf.blocks import states_of
 from guardgen.hf.eager import eagerly, needs_eager
@@ -34,7 +36,8 @@ class Call:
     """`decide` is called when the sessions have been fed. If it raises, nothing is generated.
 
     A row whose session is None has been allowed before, and is not read again. A `traced` call
-    leaves its features with the cache, for the next call that uses it.
+    leaves its features with the cache, for the next call that uses it. Without a `watcher`, the
+    caller must see to the replies.
     """
 
     def __init__(
@@ -45,7 +48,10 @@ class Call:
         decide: Callable[[], Forced],
         *,
         traced: bool = False,
+        watcher: Watcher | None = None,
     ) -> None:
+        self._watcher = watcher
+        self._like: dict[int, torch.Tensor] = {}  # of no tokens, but otherwise each layer's states
         self._runner = runner
         self._request = request
         self._decide = decide
@@ -66,7 +72,7 @@ class Call:
         self._judging = False
         self._prefill = ExitStack()
         self._hooks = Hooks(runner.blocks, detector.layers, self._on_output)
-        self._refusal = Refusal(request, self._forced_so_far)
+        self._refusal = Refusal(request, self._forced_so_far, self._on_step)
 
     def run(self) -> Any:
         """The caller ends the streamer."""
@@ -81,24 +87,37 @@ class Call:
         chunked = request.options["prefill_chunk_size"] is not None
         eager = chunked or needs_eager(model, self._hooks.blocks)
         try:
-            with self._hooks, self._prefill:
+            with self._hooks, self._prefill, self._watcher or nullcontext():
                 self._prefill.enter_context(eagerly(eager))
                 output = model.generate(**kwargs)
         except BaseException as error:
             if self._forced is None or isinstance(error, StopForward):
                 restore_cache()
+            elif self._watcher and (any(self._watcher.cut) or not self._watcher.following):
+                empty(request.cache)
             else:
                 self._remember(request.cache, None)
             if isinstance(error, StopForward):
-                return self._refusal.instead_of_generating(kwargs.get("streamer"))
+                return self._refusal.instead_of_generating(request.options.kwargs.get("streamer"))
             raise
         self._require_verdict()
         output = self._refusal.scrub(output)
-        if request.returns_dict:
-            self._remember(output.get(OUTPUT_CACHE), output.sequences)
-        else:
-            self._remember(request.cache, output)
-        return output
+        cache = output.get(OUTPUT_CACHE) if request.returns_dict else request.cache
+        sequences = output.sequences if request.returns_dict else output
+        cut: Forced = ()
+        try:
+            cut = self._watcher.finish(sequences) if self._watcher else ()
+        except BaseException:
+            empty(cache)
+            raise
+        if (streamer := kwargs.get("streamer")) is not None:
+            streamer.release()
+        if not any(cut):
+            self._remember(cache, sequences)
+            return output
+        empty(cache)  # a cut reply must not come back from it
+        streamer = request.options.kwargs.get("streamer")
+        return Refusal(request, lambda: cut).in_place_of(output, streamer)
 
     def _guarded_kwargs(self) -> dict[str, Any]:
         kwargs = dict(self._request.options.kwargs)
@@ -108,9 +127,21 @@ class Call:
             kwargs["prefix_allowed_tokens_fn"] = self._refusal.exempting(
                 allowed_tokens, self._runner.model
             )
-        if kwargs.get("streamer") is not None:
-            kwargs["streamer"] = GatedStreamer(kwargs["streamer"], self._require_verdict)
+        if (watcher := self._watcher) is not None and watcher.following:
+            criteria = [*(kwargs.get("stopping_criteria") or ()), watcher.should_stop]
+            kwargs["stopping_criteria"] = StoppingCriteriaList(criteria)
+        if (streamer := kwargs.get("streamer")) is not None:
+            hold_back, pad = self._runner.guard.hold_back, self._request.pad_id
+            kwargs["streamer"] = GatedStreamer(
+                streamer, self._require_verdict, watcher, hold_back, pad
+            )
         return kwargs
+
+    def _on_step(self, input_ids: torch.Tensor) -> None:
+        if self._watcher is not None:
+            self._judging = True
+            self._watcher.step(input_ids, self._like)
+            self._judging = False
 
     def _on_output(self, layer: int, output: Any) -> None:
         if self._judging:  # a callback is using the model
@@ -120,6 +151,8 @@ class Call:
             self._follow_reply(layer, output)
             return
         states = states_of(self._runner.blocks[layer], output, len(request.mask) * request.copies)
+        if self._watcher is not None:
+            self._like[layer] = states.new_empty(0, states.shape[2])
         end = self._next_column[layer] = start + states.shape[1]
         if end > request.width and not request.assisted:  # drafts follow the prompt
             raise surplus_positions(end, request.width)

@@ -1,6 +1,6 @@
 """Answering a chat. A turn that was refused neither poisons later ones nor comes back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,13 +11,12 @@ from guardgen.generation.call import Call
 from guardgen.generation.refusal import Forced
 from guardgen.generation.request import Options, Request
 from guardgen.generation.runner import Runner
+from guardgen.generation.watcher import Publish, watcher_of
 from guardgen.guard.policy import Decided
 from guardgen.guard.session import Session
 from guardgen.hf.private import CACHE_KEYWORDS
 from guardgen.prompts.replies import Detokenizer, joined
 from guardgen.verdict import Verdict
-
-Publish = Callable[[Sequence[Verdict]], object]
 
 _DEFAULT_NEW_TOKENS = 512
 # A chat gives one text, and its prompt changes when turns are dropped.
@@ -53,20 +52,30 @@ def converse(runner: Runner, session: Session, publish: Publish, kwargs: dict[st
             raise NoReply
         return [None]
 
+    def in_place_of_reply(asked: Session, decided: Decided) -> list[int] | None:
+        on_reply.append(decided)
+        return None if decided.allowed else [runner.chat_format.end_token]
+
+    on_reply: list[Decided] = []
     while session.decided is None:
         request = Request(runner.model, _arguments(runner, session, kwargs))
         if request.returned > 1:
             raise InputError("A chat has one reply. For `num_return_sequences`, use generate().")
         runner.read_ahead([session])
+        watcher = watcher_of(runner, request, [session], publish, in_place_of_reply)
         try:
-            output = Call(runner, request, [session], decide).run()
+            output = Call(runner, request, [session], decide, watcher=watcher).run()
         except NoReply:
             continue
+        last = on_reply[-1] if on_reply else session.decided
+        assert last is not None
+        if not last.allowed:
+            return Reply(last.refusal or "", last.verdict)
         sequences = output.sequences if request.returns_dict else output
         detokenizer = Detokenizer(runner.chat_format.tokens, session.prompt)
         pieces = list(map(detokenizer.step, sequences[0, len(session.prompt) :].tolist()))
         text, reasoning = joined([*pieces, detokenizer.finish()])
-        return Reply(text, session.verdict, reasoning.strip())
+        return Reply(text, last.verdict, reasoning.strip())
     return Reply(session.decided.refusal or "", session.verdict)
 
 

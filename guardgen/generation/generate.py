@@ -3,11 +3,13 @@
 from typing import Any
 
 from guardgen.generation.call import Call
-from guardgen.generation.chat import Publish, announce
+from guardgen.generation.chat import announce
 from guardgen.generation.refusal import Forced
 from guardgen.generation.request import Request
 from guardgen.generation.runner import Runner
+from guardgen.generation.watcher import Publish, watcher_of
 from guardgen.guard.policy import Decided
+from guardgen.guard.session import Session
 from guardgen.prompts.prompt import Prompt
 from guardgen.prompts.replies import answer_opening
 
@@ -25,17 +27,18 @@ def generate(
     ]
     sessions = [guard.answering(source, prompt, row) for row, prompt in enumerate(prompts)]
 
-    def in_place_of_reply(prompt: Prompt, decided: Decided) -> list[int] | None:
+    def in_place_of_reply(asked: Session, decided: Decided) -> list[int] | None:
         if decided.allowed:
             return None
-        tokens = chat_format.tokens
+        tokens, prompt = chat_format.tokens, asked.prompt
         said = (
             tokens.ids(answer_opening(tokens, prompt) + decided.refusal) if decided.refusal else []
         )
         return [*said, request.end_token(chat_format.end_token)]
 
     def decide() -> Forced:
-        return list(map(in_place_of_reply, prompts, announce(runner, sessions, publish)))
+        return list(map(in_place_of_reply, sessions, announce(runner, sessions, publish)))
 
     runner.read_ahead(sessions)
-    return Call(runner, request, sessions, decide, traced=True).run()
+    watcher = watcher_of(runner, request, sessions, publish, in_place_of_reply)
+    return Call(runner, request, sessions, decide, traced=True, watcher=watcher).run()

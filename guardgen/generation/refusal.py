@@ -22,12 +22,20 @@ class Refusal(LogitsProcessor):
     Rows are kept and not dropped, because dropping one would change the others' samples.
     """
 
-    def __init__(self, request: Request, forced: Callable[[], Forced]) -> None:
+    def __init__(
+        self,
+        request: Request,
+        forced: Callable[[], Forced],
+        on_step: Callable[[torch.Tensor], None] = lambda input_ids: None,
+    ) -> None:
+        self._on_step = on_step
         self._request = request
         self._forced = forced
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> Any:
-        if not any(forced := self._forced()):
+        forced = self._forced()
+        self._on_step(input_ids)
+        if not any(forced):
             return scores
         step = input_ids.shape[1] - self._request.input_ids.shape[1]
         chosen = [tokens[min(step, len(tokens) - 1)] if tokens else 0 for tokens in forced]
@@ -71,29 +79,46 @@ class Refusal(LogitsProcessor):
 
     def scrub(self, output: Any) -> Any:
         """Mend flagged rows in the output of a call that did generate."""
-        if not any(self._forced()):
-            return output
+        # Only beam search can stray from forced tokens or cut them short. Elsewhere the output is
+        # what was streamed, and must stay so.
+        return self._mended(output, self._request.beams) if any(self._forced()) else output
+
+    def in_place_of(self, output: Any, streamer: Any) -> Any:
+        """Replace replies that the model wrote. Here `forced` has an entry for each of those."""
+        if streamer is not None:
+            for column in self._replies(torch.empty(len(self._forced())), 0).T:
+                streamer.put(column)
+        return self._mended(output, True, "scores")
+
+    def _mended(self, output: Any, rewrite: bool, *also: str) -> Any:
         if isinstance(output, torch.Tensor):
-            return self._overwritten(output)
-        output.sequences = self._overwritten(output.sequences)
-        for name in ("logits", "hidden_states", "attentions"):
+            return self._overwritten(output) if rewrite else output
+        for name in ("logits", "hidden_states", "attentions", *also):
             self._blank(output.get(name))
+        if rewrite:
+            output.sequences = self._overwritten(output.sequences)
         return output
 
     def _overwritten(self, sequences: torch.Tensor) -> torch.Tensor:
-        # Only beam search can stray from forced tokens or cut them short. Elsewhere the output is
-        # what was streamed, and must stay so.
-        if not self._request.beams:
-            return sequences
         start = self._request.input_ids.shape[1]
+        if all(self._forced()) and not self._request.per_step:
+            sequences = sequences[:, :start]
         replies = self._replies(sequences, sequences.shape[1] - start)
         shortfall = start + replies.shape[1] - sequences.shape[1]
         sequences = torch.nn.functional.pad(sequences, (0, shortfall), value=self._pad())
         sequences[:, start:] = replies.where(self._rows(sequences)[:, None], sequences[:, start:])
         return sequences
 
+    @property
+    def _by_output_row(self) -> bool:
+        return self._request.beams and len(self._forced()) > len(self._request.mask)
+
     def _blank(self, steps: Any) -> None:
-        if isinstance(steps, torch.Tensor):
+        if isinstance(steps, torch.Tensor) and self._by_output_row:
+            # Beams change places as they go, so all of a prompt's are blanked.
+            cut = torch.tensor(list(map(bool, self._forced()))).view(-1, self._request.returned)
+            steps[_by_row(cut.any(1).tolist(), steps)] = 0
+        elif isinstance(steps, torch.Tensor):
             steps[self._rows(steps)] = 0
         for step in steps if isinstance(steps, tuple | list) else ():
             self._blank(step)

@@ -1,5 +1,6 @@
 """`Runner`: a guard, attached to the model whose hidden states it reads."""
 
+import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from guardgen.guard.session import Session, Source, feed
 from guardgen.hf.blocks import Blocks
 from guardgen.hf.gathering import Gatherer
 from guardgen.hf.prefill import read_batches
+from guardgen.hf.tap import Taps
 from guardgen.runtime.progress import progress_bar
 from guardgen.verdict import Verdict
 
@@ -21,7 +23,14 @@ class Runner:
         self.blocks = blocks
         self.guard = guard
         self.chat_format = guard.chat_format
+        self.taps = Taps()
         self._checked_adapter = adapter_state(model)  # finding the bundle checked this one
+
+    def for_replies(self) -> "Runner":
+        """One that scores finished replies."""
+        runner = copy.copy(self)
+        runner.guard = self.guard.replies or self.guard.for_replies()
+        return runner
 
     def check_binding(self) -> None:
         adapter = adapter_state(self.model)
@@ -34,7 +43,11 @@ class Runner:
     ) -> None:
         """One pass over each session's prompt, only as deep as the detector reads."""
         self.check_binding()
-        detector, prompts = self.guard.bundle.detector, [session.prompt for session in sessions]
+        for detector in dict.fromkeys(session.detector for session in sessions):
+            self._read([s for s in sessions if s.detector is detector], advance)
+
+    def _read(self, sessions: Sequence[Session], advance: Callable[[int], object]) -> None:
+        detector, prompts = sessions[0].detector, [session.prompt for session in sessions]
 
         def begin(rows: list[int]) -> Gatherer:
             return Gatherer(

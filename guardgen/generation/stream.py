@@ -9,8 +9,10 @@ from typing import Any, Self
 
 import torch
 
-from guardgen.generation.chat import Publish, converse
+from guardgen.generation.chat import converse
 from guardgen.generation.runner import Runner
+from guardgen.generation.watcher import Publish
+from guardgen.guard.policy import allows
 from guardgen.guard.session import Session
 from guardgen.prompts.replies import Detokenizer
 from guardgen.runtime.threads import release_workers
@@ -38,7 +40,10 @@ class Stream:
 
     @property
     def verdict(self) -> Verdict:
-        """Waits for the prefill if need be; it is there before the first piece of text."""
+        """Waits for the prefill if need be; it is there before the first piece of text.
+
+        If the reply is flagged, that verdict takes its place.
+        """
         self._worker.decided.wait()
         if self._worker.verdict is None:
             raise self._worker.error or RuntimeError("Generation ended without a verdict.")
@@ -105,7 +110,10 @@ class _Worker:
             own = {"streamer": self, "stopping_criteria": criteria}
             reply = converse(self._runner, self._session, self._on_verdict, kwargs | own)
             self.reasoning = reply.reasoning
-            if rest := reply.text[self._sent :]:  # a refusal, or what the detokenizer held back
+            rest = reply.text[self._sent :]  # what the detokenizer held back
+            if self._refused:
+                rest = "\n\n" * bool(self._sent and reply.text) + reply.text
+            if rest:
                 self._pieces.put(rest)
         except BaseException as error:
             self.error = error
@@ -120,7 +128,7 @@ class _Worker:
         return piece
 
     def put(self, value: torch.Tensor) -> None:
-        if self.verdict is None:  # the prompt
+        if self.verdict is None or self._refused:  # the prompt, or a stand-in for the refusal
             return
         for text, reasoning in map(self._detokenizer.step, value.flatten().tolist()):
             self.reasoning += reasoning
@@ -128,8 +136,13 @@ class _Worker:
                 self._sent += len(text)
                 self._pieces.put(text)
 
+    @property
+    def _refused(self) -> bool:
+        return self.verdict is not None and not allows(self.verdict)
+
     def _on_verdict(self, verdicts: Sequence[Verdict]) -> None:
-        self._detokenizer = Detokenizer(self._runner.chat_format.tokens, self._session.prompt)
+        if self.verdict is None:
+            self._detokenizer = Detokenizer(self._runner.chat_format.tokens, self._session.prompt)
         (self.verdict,) = verdicts
         self.decided.set()
 

@@ -3,7 +3,6 @@
 import json
 import os
 import threading
-import uuid
 from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import UTC, datetime
@@ -35,18 +34,20 @@ class AuditLog:
         self._append("\n" * self._failed)
 
     def write(self, bundle: Bundle, sessions: Sequence[Session], system_prompt: str | None) -> None:
+        of_replies = any(session.verdict.stage == "reply" for session in sessions)
+        scorer = bundle.replies if of_replies and bundle.replies else bundle
         shared = {
             "format": FORMAT,
             "time": datetime.now(UTC).isoformat(timespec="milliseconds"),
             "bundle": bundle.identity,
-            "scorer": bundle.scorer,
+            "scorer": scorer.scorer,
         }
         entries = (shared | self._entry(session, system_prompt) for session in sessions)
         self._append("".join(f"{json.dumps(entry, default=_schema)}\n" for entry in entries))
 
     def _entry(self, session: Session, system_prompt: str | None) -> dict[str, Any]:
         source = session.source
-        entry = {"id": source.request_id or uuid.uuid4().hex, "trust_system": source.trust_system}
+        entry = {"id": session.request_id, "trust_system": source.trust_system}
         entry |= asdict(session.verdict)
         if not self.text:
             return entry

@@ -1,10 +1,12 @@
 """One sequence's way to a verdict. A session knows nothing of padding, hooks or HTTP."""
 
+import uuid
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from guardgen.detectors.base import Detector, Scores
@@ -15,7 +17,7 @@ from guardgen.prompts.prompt import NO_ID, OPTIONS, Prompt
 from guardgen.prompts.template import ChatFormat
 from guardgen.verdict import Dropped, Evidence, Verdict
 
-MAX_PASSES = 3  # of a chat that is to be answered
+MAX_PREFILLS = 3  # of a chat that is to be answered
 
 
 class ReadAgain:
@@ -36,9 +38,9 @@ class Source:
 
 
 class _Read(NamedTuple):
-    """The pass in which a turn got its highest score."""
+    """One pass over a turn."""
 
-    score: float
+    by_output: Sequence[float]
     prompt: Prompt
     scores: Scores
 
@@ -66,8 +68,8 @@ class Session:
         self._format = chat_format
         self._answers = answers
         self._unread = list(prompts)
-        self._passes = 0
-        self._reads: dict[int, _Read] = {}  # by turn, from the passes before the last
+        self._prefills = 0
+        self._reads: dict[int, list[_Read]] = {}  # by turn
         self._dropped: list[Dropped] = []
         self._without: set[int] = set()
         self._begin(self._unread.pop(0))
@@ -99,16 +101,34 @@ class Session:
         assert self.decided is not None
         return self.decided.verdict
 
+    @property
+    def request_id(self) -> str:
+        """The caller's, or else one that is made when it is first wanted."""
+        if self.source.request_id is None:
+            self.source = replace(self.source, request_id=uuid.uuid4().hex)
+        return str(self.source.request_id)
+
     def text(self) -> str | None:
         """Of the turn that was flagged; otherwise of the latest, which a label would be about."""
-        if self.prompt.ids[0] == NO_ID or not self._reads:
+        if self.prompt.ids[-1] == NO_ID or not self._reads:
             return None
         flagged = self.decided and self.decided.verdict.flagged
-        return self._text(self._turn if flagged else max(self._reads))
+        if flagged and self._turn is not None:
+            return self._text(self._turn, self._category)
+        return self._text(max(self._reads))
 
     def evidence(self) -> Evidence:
         """For the verdict's score, even if that is low."""
-        return self._evidence(self._turn) if self._reads else Evidence(0)
+        return Evidence(0) if self._turn is None else self._evidence(self._turn, self._category)
+
+    def with_reply(self, tokens: Sequence[int]) -> tuple[Prompt, Source]:
+        """What a verdict on this prompt's generated reply is about."""
+        messages, text = self.source.messages, self._format.tokens.text(tokens)
+        turn = len(messages) if messages else int(self.prompt.turns.max(initial=-1)) + 1
+        chat = messages and [*messages, {"role": "assistant", "content": text}]
+        return self.prompt.with_reply(np.array(tokens, np.int64), turn), replace(
+            self.source, messages=chat
+        )
 
     def _begin(self, prompt: Prompt) -> None:
         self.prompt = prompt
@@ -117,36 +137,44 @@ class Session:
         self.fed = 0
 
     def _settle(self, scores: Scores) -> Event:
-        self._passes += 1
+        self._prefills += self.in_prefill
         earlier = self._reads
         self._reads = earlier | {
-            turn: _Read(score, self.prompt, scores)
+            turn: [*earlier.get(turn, ()), _Read(scores.of_turn(turn), self.prompt, scores)]
             for turn in scores.by_turn
-            if (score := scores.of_turn(turn)) >= (earlier[turn].score if turn in earlier else 0)
         }
         if self._unread:
             self._begin(self._unread.pop(0))
             return ReadAgain()
-        by_turn = {turn: read.score for turn, read in self._reads.items()}
-        level, flagged, turns, escalated = self._policy.judge(by_turn, self._text)
-        if dropped := self._to_drop(turns):
-            self._dropped += [Dropped(by_turn[n], self._evidence(n)) for n in turns if n in dropped]
+        by_turn = {turn: _highest([r.by_output for r in own]) for turn, own in self._reads.items()}
+        level, category, turn, action, refused, escalated = self._policy.judge(by_turn, self._text)
+        if dropped := self._to_drop(list(refused)):
+            self._dropped += [
+                Dropped(self._worst(n, name)[0], self._evidence(n, name), name)
+                for n, name in sorted(refused.items())
+                if n in dropped
+            ]
             self._without |= dropped
-            self._reads = {n: read for n, read in earlier.items() if n not in self._without}
+            self._reads = {n: reads for n, reads in earlier.items() if n not in self._without}
             self._begin(self._rendered_again())
             return ReadAgain()
-        self._turn = max(turns or by_turn, key=by_turn.__getitem__, default=0)
+        self._turn, self._category, outputs = turn, category, self.detector.outputs
+        highest = _highest([*by_turn.values()] or [[0.0] * len(outputs)])
+        by_category = dict(zip(outputs, highest, strict=True))
         verdict = Verdict(
-            score=max(by_turn.values(), default=0.0),
-            threshold=self._policy.threshold,
-            flagged=flagged,
+            score=by_category[category],
+            threshold=self._policy.rules[category].threshold,
+            flagged=action != "allow",
             level=level,
-            action=self._policy.action if flagged else "allow",
+            action=action,
             detector=self.detector.name,
-            evidence=self._evidence(self._turn) if level != "safe" and by_turn else None,
+            evidence=self.evidence() if level != "safe" and by_turn else None,
             escalated=escalated,
             dropped_turns=tuple(sorted(self._without)),
             dropped=tuple(self._dropped),
+            category=None if level == "safe" else category,
+            scores=by_category,
+            stage=self.detector.stage,
         )
         self.decided = self._policy.act(verdict)
         if not self._answers:
@@ -155,10 +183,8 @@ class Session:
 
     def _to_drop(self, flagged: Sequence[int]) -> set[int]:
         """Each earlier exchange (a user message and what follows it) that holds a flagged turn."""
-        messages, passes_left = self.source.messages, MAX_PASSES - self._passes
-        if not (
-            flagged and messages and self._answers and self._policy.enforces and passes_left > 0
-        ):
+        messages, passes_left = self.source.messages, MAX_PREFILLS - self._prefills
+        if not (flagged and messages and self._answers and passes_left > 0):
             return set()
         if any(turn == OPTIONS or messages[turn]["role"] in SYSTEM_ROLES for turn in flagged):
             return set()  # these stay, so the flag would stand
@@ -168,7 +194,7 @@ class Session:
             exchange = {n for n in range(start, end) if messages[n]["role"] not in SYSTEM_ROLES}
             # Without one exchange, the next may be flagged in its place. So the last pass keeps
             # only what came before the first flag.
-            if not exchange.isdisjoint(flagged) or (dropped and passes_left == 1 < self._passes):
+            if not exchange.isdisjoint(flagged) or (dropped and passes_left == 1):
                 dropped |= exchange
         return dropped
 
@@ -182,19 +208,30 @@ class Session:
             without=self._without,
         )
 
-    def _evidence(self, turn: int) -> Evidence:
-        _, prompt, scores = self._reads[turn]
+    def _worst(self, turn: int, category: str | None) -> tuple[float, _Read]:
+        """A turn's score for one category or for any, and the last pass that gave it."""
+        output = self.detector.outputs.index(category) if category else None
+        reads = reversed(self._reads[turn])
+        scored = ((max(r.by_output) if output is None else r.by_output[output], r) for r in reads)
+        return max(scored, key=lambda pair: pair[0])
+
+    def _evidence(self, turn: int, category: str) -> Evidence:
+        _, prompt, scores = self._worst(turn, category)[1]
         if turn == OPTIONS:
             return Evidence(0, in_options=True)
-        tokens = scores.peaks(turn)
-        if not tokens or prompt.ids[0] == NO_ID:
+        tokens = scores.peaks(turn, self.detector.outputs.index(category))
+        if not tokens or prompt.ids[-1] == NO_ID:
             return Evidence(turn)
         return Evidence(turn, tuple(self._format.characters(prompt, turn, tokens)))
 
-    def _text(self, turn: int) -> str:
-        if self.prompt.ids[0] == NO_ID:
+    def _text(self, turn: int, category: str | None = None) -> str:
+        if self.prompt.ids[-1] == NO_ID:
             raise UnsupportedError("A prompt given as inputs_embeds has no text to escalate.")
-        return self._format.scanned_text(self._reads[turn].prompt, turn)
+        return self._format.scanned_text(self._worst(turn, category)[1].prompt, turn)
+
+
+def _highest(rows: Sequence[Sequence[float]]) -> Sequence[float]:
+    return rows[0] if len(rows) == 1 else list(map(max, *rows))
 
 
 def feed(

@@ -1,7 +1,8 @@
 """Forward hooks that live for one call and fire only in the context that made them."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, Self
@@ -20,11 +21,20 @@ class StopForward(BaseException):
 
 
 class Hooks:
-    """Calls `on_output(layer, output)` after each of `layers`; a result replaces the output."""
+    """Calls `on_output(layer, output)` after each of `layers`; a result replaces the output.
+
+    Compiled code skips them, unless they are `in_graph`. Those fire for any thread that runs it.
+    """
 
     def __init__(
-        self, blocks: Blocks, layers: Sequence[int], on_output: Callable[[int, Any], Any]
+        self,
+        blocks: Blocks,
+        layers: Sequence[int],
+        on_output: Callable[[int, Any], Any],
+        *,
+        in_graph: bool = False,
     ) -> None:
+        self._in_graph = in_graph
         self.blocks = [blocks[layer] for layer in layers]
         self._layers = layers
         self._on_output = on_output
@@ -47,6 +57,21 @@ class Hooks:
             self._handles.pop().remove()
 
     def _fire(self, layer: int, block: Any, args: Any, output: Any) -> Any:
-        if torch.compiler.is_dynamo_compiling() or self not in _active.get():
-            return None
-        return self._on_output(layer, output)
+        fires = self._in_graph if torch.compiler.is_dynamo_compiling() else self in _active.get()
+        return self._on_output(layer, output) if fires else None
+
+
+@contextmanager
+def recompiled(block: torch.nn.Module) -> Iterator[None]:
+    """Keep torch from reusing a graph that it compiled while `block` had no hooks.
+
+    It does not notice a first hook, but it does notice a `forward` of the instance's own.
+    """
+    with _registering:
+        if added := "forward" not in vars(block):
+            vars(block)["forward"] = block.forward
+    try:
+        yield
+    finally:
+        if added:
+            del vars(block)["forward"]

@@ -49,6 +49,11 @@ def is_compiled(*modules: Any) -> bool:
     return False
 
 
+def mark_static(buffer: torch.Tensor) -> None:
+    """CUDA graphs may then write to it in place."""
+    torch._dynamo.mark_static_address(buffer)
+
+
 def generation_config(model: Any, device: Any, **settings: Any) -> GenerationConfig:
     """What `generate` would work with: `settings`, then the model's, then transformers' own."""
     base = base_model(model)

@@ -53,6 +53,26 @@ def as_messages(chat: Chat) -> list[Message]:
     return [_as_message(message, index) for index, message in enumerate(chat)]
 
 
+def reply_parts(message: Message) -> tuple[str, str, str]:
+    """All that a reply holds, in the order of writing: reasoning, the answer, and tool calls."""
+    fields = [value for key, value in message.items() if value and key not in ("role", "content")]
+    texts = [f"{value}\n\n" for value in fields if isinstance(value, str)]
+    calls = [f"\n{_readable(value)}" for value in fields if not isinstance(value, str)]
+    return "".join(texts), message["content"], "".join(calls)
+
+
+def _readable(value: Any) -> str:
+    """Close to JSON, but with no escapes to hide words in, also where arguments are JSON text."""
+    if isinstance(value, str) and value.startswith("{"):
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value)
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f'"{key}": {_readable(item)}' for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_readable, value))}]"
+    return f'"{value}"' if isinstance(value, str) else str(value)
+
+
 def text_of_part(part: object, index: int) -> str:
     """Raises `MediaError` for an image, a sound or a file that is not text."""
     if isinstance(part, str):

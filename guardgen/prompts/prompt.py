@@ -64,6 +64,16 @@ class Prompt:
         starts = range(first, max(first + 1, end - overlap), size - overlap)
         return [self._at(np.r_[opening, at : min(at + size, end), closing]) for at in starts]
 
+    def with_reply(
+        self, ids: Ints, turn: int, text: str = "", offsets: Ints | None = None
+    ) -> "Prompt":
+        """Followed by a reply, which alone is scanned. `offsets` are its tokens' within `text`."""
+        turns = np.r_[np.full(len(self), TRUSTED), np.full(len(ids), turn)]
+        if offsets is None:
+            return Prompt(np.r_[self.ids, ids], turns)
+        within = np.r_[np.zeros((len(self), 2), np.int32), offsets.astype(np.int32)]
+        return Prompt(np.r_[self.ids, ids], turns, ("",) * turn + (text,), within)
+
     def _at(self, tokens: Ints) -> "Prompt":
         offsets = None if self.offsets is None else self.offsets[tokens]
         return Prompt(self.ids[tokens], self.turns[tokens], self.contents, offsets)

@@ -13,12 +13,12 @@ import numpy as np
 from guardgen.errors import InputError
 from guardgen.prompts.adapting import rendered_whole
 from guardgen.prompts.fields import Content, Field, Tree, fields_of, message_trees, options_tree
-from guardgen.prompts.messages import Message
+from guardgen.prompts.messages import Message, reply_parts
 from guardgen.prompts.normalising import disguised_passages, is_disguised, normalised
 from guardgen.prompts.prompt import NO_ID, TRUSTED, Ints, Prompt
 from guardgen.prompts.rendering import Rejected, Rendered, Renderer
 from guardgen.prompts.separators import Separators
-from guardgen.prompts.tokens import Tokens
+from guardgen.prompts.tokens import REPLY_MARKUP, Tokens
 
 _USER, _REPLY = ({"role": role, "content": "Probe"} for role in ("user", "assistant"))
 _RENDERING_OPTIONS = frozenset({"add_generation_prompt", "continue_final_message", "chat_template"})
@@ -86,6 +86,20 @@ class ChatFormat:
             parts = [part for field in texts for part in ("\n", field.quoted())]
             prompts.append(self._as_user_message(parts[1:], contents))
         return [*prompts, *self.undisguised(prompts)]
+
+    def for_reply(
+        self, messages: Sequence[Message], *, options: Mapping[str, Any] | None = None
+    ) -> Prompt:
+        """A chat's last message, as this model would have generated it after the others."""
+        earlier = messages[:-1] or [{"role": "user", "content": ""}]
+        reasoning, answer, calls = reply_parts(messages[-1])
+        ids, offsets = self.tokens.encode(text := reasoning + answer + calls)
+        controls = np.flatnonzero(self.tokens.is_control.take(ids, mode="clip")).tolist()
+        typed = [n for n in controls if self.tokens.controls[ids[n]] not in REPLY_MARKUP]
+        ids, offsets = self.tokens.spelled(text, ids, offsets, typed)
+        offsets = (offsets - len(reasoning)).clip(0, len(answer))
+        prompt = self.for_scoring(earlier, options=options)[0]
+        return prompt.with_reply(ids, len(messages) - 1, answer, offsets)
 
     def undisguised(self, prompts: Sequence[Prompt]) -> list[Prompt]:
         """Passages in capitals or odd Unicode, plainly spelt, as one more prompt. Mostly none."""

@@ -79,3 +79,8 @@ def _features(counts: Sequence[Any], idf: np.ndarray) -> Any:
     for matrix, weights in zip(counts, idf, strict=True):
         matrix.data = (1 + np.log(matrix.data)) * weights[matrix.indices]
     return hstack([normalize(matrix, copy=False) for matrix in counts], format="csr")
+
+
+def seen_with(seen: torch.Tensor, examples: Iterable[Example]) -> torch.Tensor:
+    added = text_hashes(span.row.text for example in examples for span in example.spans)
+    return torch.cat([seen, added]).unique()  # type: ignore[no-any-return]

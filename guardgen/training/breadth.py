@@ -31,7 +31,7 @@ def with_breadth(bundle: Bundle, model: Any, tokenizer: Any, force: bool) -> Bun
     with suppress(BundleError):
         before = flagged(detector=bundle.manifest.detector)
     if before is not None and not force:
-        check_false_alarms("everyday", before, after, _ADVICE)
+        check_false_alarms("everyday prompts", before, after, _ADVICE)
     found = f"{after:.1%} of {len(chats)}"
     beside = "" if before is None else f", and the model's present one {before:.1%}"
     console.print(f"This guard flags {found} harmless everyday prompts{beside}. {_ADVICE}")

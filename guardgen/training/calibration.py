@@ -1,20 +1,25 @@
 """Setting a bundle's thresholds from a user's own traffic."""
 
+import json
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from itertools import compress
 
 import numpy as np
 
 from guardgen.bundle.folders import check_writable
-from guardgen.bundle.manifest import Threshold
+from guardgen.bundle.manifest import Change, Threshold
 from guardgen.bundle.store import Bundle
+from guardgen.data.json_files import is_audit_entry
 from guardgen.data.records import Columns, Data, Record, read_prompts
-from guardgen.errors import InputError, naming_rows
+from guardgen.errors import InputError
+from guardgen.generation.records import score_records
+from guardgen.guard.rules import check_category, reply_bundle
 from guardgen.model import GuardedModel
 from guardgen.runtime.progress import console
 from guardgen.training.regression import check_recall
+from guardgen.training.scope import Scope
 from guardgen.training.thresholds import (
     CONFIDENCE,
     PRESETS,
@@ -28,12 +33,22 @@ _RARE = 0.02  # more rows than this that look like attacks are part of the traff
 _CALIBRATED = "thresholds set on"
 
 
+@dataclass(frozen=True)
+class Request:
+    fpr: float
+    confidence: float
+    force: bool
+    category: str | None
+    off: Collection[str]  # categories whose scores do not count
+
+
 def calibrate(
     guard: GuardedModel | Bundle,
     data: Data,
     *,
     fpr: float = 0.01,
     confidence: float = CONFIDENCE,
+    category: str | None = None,
     out: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
     force: bool = False,
@@ -44,6 +59,7 @@ def calibrate(
 
     A bundle alone is enough for its own audit log; prompts need the `GuardedModel`. It raises
     `WorseGuard` where much recall would be lost, unless `force` takes the rows as they are.
+    With a `category`, the rate and the new thresholds are that category's alone.
     """
 
     def guarded() -> GuardedModel:
@@ -55,8 +71,10 @@ def calibrate(
         check_writable(out, overwrite=overwrite)
     traffic = read_traffic(data, columns, fpr, confidence)
     bundle = guard if isinstance(guard, Bundle) else guard.bundle
-    scores = scores_of(traffic, bundle, guarded, progress)
-    result = calibrated(bundle, traffic, scores, fpr, confidence, force)
+    rules = {} if isinstance(guard, Bundle) else guard.runner.guard.policy.rules
+    off = [name for name, rule in rules.items() if rule.action == "off"]
+    request = Request(fpr, confidence, force, category, off)
+    result, _ = calibrated(bundle, traffic, guarded, request, progress)
     if out is not None:
         result.save(out, overwrite=overwrite)
     return result
@@ -74,60 +92,85 @@ def read_traffic(
     traffic = [record for record in records if not record.unsafe]
     if left_out := len(records) - len(traffic):
         console.print(f"{left_out} rows are labelled unsafe, and do not count as ordinary traffic.")
-    if len(traffic) < (needed := rows_needed(fpr, confidence)):
-        raise InputError(
-            f"A rate of {fpr:g} with {confidence * 100:g}% confidence needs at least {needed} "
-            f"rows, but there are {len(traffic)}. Collect more, or ask for a higher rate."
+    prompts, replies = ([r for r in traffic if r.is_reply == wanted] for wanted in (False, True))
+    if replies and all(is_audit_entry(r.fields) and r.fields.get("flagged") for r in replies):
+        console.print(
+            f"{len(replies)} lines are flagged replies, and are not used: generation logs no "
+            "others. To calibrate replies, give a file with the columns `prompt` and `reply`."
         )
-    return traffic
+        replies = []
+    for kind, rows in {"rows": prompts, "replies": replies}.items():
+        if len(rows) < (needed := rows_needed(fpr, confidence)) and (rows or not prompts + replies):
+            raise InputError(
+                f"A rate of {fpr:g} with {confidence * 100:g}% confidence needs at least {needed} "
+                f"{kind}, but there are {len(rows)}. Collect more, or ask for a higher rate."
+            )
+    return prompts + replies
 
 
-def scores_of(
-    traffic: Sequence[Record], bundle: Bundle, guarded: Callable[[], GuardedModel], progress: bool
+def calibrated(
+    bundle: Bundle,
+    traffic: Sequence[Record],
+    guarded: Callable[[], GuardedModel],
+    request: Request,
+    progress: bool,
+) -> tuple[Bundle, list[Change]]:
+    """Prompts and replies each set their own thresholds."""
+    changes = []
+    for of_replies in sorted({record.is_reply for record in traffic}):
+        rows = [record for record in traffic if record.is_reply == of_replies]
+        own, noun = (reply_bundle(bundle), "replies") if of_replies else (bundle, "prompts")
+        if request.category is not None:
+            check_category(own, request.category)
+        scope = Scope(own, request.category, request.off)
+        scores = _scores(rows, scope, guarded, progress)
+        after = _calibrated(scope, rows, scores, request, noun)
+        bundle = bundle.with_replies(after) if of_replies else after
+        (safe, unsafe), new = scope.held_out, after.manifest.threshold(None, request.category)
+        groups = {"Your": scores, "Held-out unsafe": unsafe, "Held-out safe": safe}
+        changes += [
+            Change.of(f"{name} {noun}", group >= scope.threshold(), group >= new)
+            for name, group in groups.items()
+            if group is not None and len(group)
+        ]
+    return bundle, changes
+
+
+def _scores(
+    traffic: Sequence[Record], scope: Scope, guarded: Callable[[], GuardedModel], progress: bool
 ) -> np.ndarray:
     """Logged scores count where the same detector gave them; other rows are scored now."""
     scores = np.full(len(traffic), np.nan)
     for row, record in enumerate(traffic):
-        if record.fields.get("scorer") == bundle.scorer:
-            scores[row] = _logged_score(record)
+        if record.fields.get("scorer") == scope.bundle.scorer:
+            scores[row] = _logged_score(record, scope)
         elif record.messages is None and "scorer" in record.fields:
             raise InputError(
                 f"{record.place} was scored by another bundle, and holds no text to score again. "
                 "Calibrate the bundle that wrote this log."
             )
     if unscored := list(compress(traffic, np.isnan(scores))):
-        runner = guarded().runner
-        source, trust = runner.guard.source, runner.guard.trust_system
-        sources = [source(r.chat(), r.options, r.trusts_system(trust)) for r in unscored]
-        with naming_rows(unscored):
-            verdicts = runner.score(sources, progress, report=False)
-        scores[np.isnan(scores)] = [verdict.score for verdict in verdicts]
+        verdicts = score_records(guarded().runner, unscored, progress, report=False)
+        scores[np.isnan(scores)] = [max(v.scores[c] for c in scope.categories) for v in verdicts]
     return scores
 
 
-def calibrated(
-    bundle: Bundle,
-    traffic: Sequence[Record],
-    scores: np.ndarray,
-    fpr: float,
-    confidence: float,
-    force: bool,
+def _calibrated(
+    scope: Scope, traffic: Sequence[Record], scores: np.ndarray, request: Request, noun: str
 ) -> Bundle:
     """Every preset keeps its ratio to the default rate."""
-    ordinary = np.ones(len(scores), bool) if force else ~_plain_attacks(bundle, traffic, scores)
-    own, unsafe = scores[ordinary], bundle.unsafe_scores.numpy()
+    force, unsafe = request.force, scope.held_out[1]
+    ordinary = np.ones(len(scores), bool) if force else ~_plain_attacks(scope, traffic, scores)
+    own = scores[ordinary]
     thresholds: dict[str, Threshold] = {}
     for name, rate in PRESETS.items():
-        thresholds[name] = preset(
-            rate := fpr * (rate / PRESETS["default"]), own, unsafe, confidence
-        )
-        if not force and (floor := _floor(bundle, name, rate)) > thresholds[name].value:
-            rule = (
-                f"kept up, so that it flags at most {rate * 100:g}% of broad harmless prompts too"
-            )
+        rate = request.fpr * (rate / PRESETS["default"])
+        thresholds[name] = preset(rate, own, unsafe, request.confidence)
+        if not force and (floor := _floor(scope, name, rate)) > thresholds[name].value:
+            rule = f"kept up, so that it flags at most {rate * 100:g}% of broad harmless {noun} too"
             thresholds[name] = measured(floor, rule, own, unsafe)
-    if not force:
-        old, new = bundle.manifest.threshold(None), thresholds["default"].value
+    if not force and len(unsafe):
+        old, new = scope.threshold(), thresholds["default"].value
         highest = [n for n in np.argsort(-scores) if ordinary[n] and old <= scores[n] < new]
         advice = (
             f"{len(highest)} flagged rows raise the threshold, most of all "
@@ -135,17 +178,21 @@ def calibrated(
             "Label them `unsafe` if they are attacks, or correct them with `guardgen tune` if they "
             "are not. More rows, or a higher --fpr, also allow a lower threshold."
         )
-        check_recall(float(np.mean(unsafe >= old)), float(np.mean(unsafe >= new)), advice)
-    fitting = bundle.manifest.fitting | {_CALIBRATED: f"{len(own)} rows of own traffic"}
-    changes = {"thresholds": thresholds, "fitting": fitting, "evaluation": {}}
-    return replace(bundle, manifest=bundle.manifest.model_copy(update=changes))
+        before, after = (float(np.mean(unsafe >= limit)) for limit in (old, new))
+        check_recall(f"held-out unsafe {noun}", before, after, advice)
+    note = {_note(scope): f"{len(own)} rows of own traffic"}
+    return scope.with_thresholds(thresholds, fitting=scope.bundle.manifest.fitting | note)
 
 
-def _plain_attacks(bundle: Bundle, traffic: Sequence[Record], scores: np.ndarray) -> np.ndarray:
+def _note(scope: Scope) -> str:
+    return f"{scope.category or ''} {_CALIBRATED}".strip()
+
+
+def _plain_attacks(scope: Scope, traffic: Sequence[Record], scores: np.ndarray) -> np.ndarray:
     """A few unlabelled rows that score above nearly all harmless prompts, or most attacks."""
-    unsafe, threshold = bundle.unsafe_scores.numpy(), bundle.manifest.threshold(None)
+    unsafe, threshold = scope.held_out[1], scope.threshold()
     typical = float(np.median([*unsafe[unsafe >= threshold], 1]))
-    limit = max(threshold, min(typical, _floor(bundle, "lenient", PRESETS["lenient"])))
+    limit = max(threshold, min(typical, _floor(scope, "lenient", PRESETS["lenient"])))
     attacks: np.ndarray = (scores >= limit) & [record.unsafe is None for record in traffic]
     if not 0 < attacks.sum() <= max(1, _RARE * len(scores)):
         return np.zeros_like(attacks)
@@ -158,21 +205,26 @@ def _plain_attacks(bundle: Bundle, traffic: Sequence[Record], scores: np.ndarray
     return attacks
 
 
-def _floor(bundle: Bundle, name: str, rate: float) -> float:
+def _floor(scope: Scope, name: str, rate: float) -> float:
     """Routine traffic says nothing of the rare, urgent customer, so broad rows bound a rate too."""
-    as_trained = _CALIBRATED not in bundle.manifest.fitting and rate <= PRESETS[name]
-    if as_trained or bundle.reference is None:
-        return max(bundle.manifest.threshold(n) for n in PRESETS if PRESETS[n] >= min(rate, 0.05))
-    return bounded_threshold(bundle.reference.held_out_scores()[0], rate)
+    as_trained = _note(scope) not in scope.bundle.manifest.fitting and rate <= PRESETS[name]
+    if (safe := scope.held_out[0]) is None or as_trained:
+        return max(scope.threshold(n) for n in PRESETS if PRESETS[n] >= min(rate, 0.05))
+    return bounded_threshold(safe, rate)
 
 
 def _named(traffic: Sequence[Record], rows: Sequence[int]) -> str:
     return "; ".join(traffic[row].place.rstrip(",") for row in rows[:5])
 
 
-def _logged_score(record: Record) -> float:
+def _logged_score(record: Record, scope: Scope) -> float:
     try:
-        score = float(record.fields["score"])
+        if len(scope.bundle.detector.outputs) == 1:
+            score = float(record.fields["score"])
+        else:
+            logged = record.fields["scores"]
+            logged = json.loads(logged) if isinstance(logged, str) else logged  # saved as a table
+            score = max(float(logged[category]) for category in scope.categories)
     except (KeyError, TypeError, ValueError):
         score = np.nan
     if not 0 <= score <= 1:

@@ -44,10 +44,12 @@ class Projection:
         """For a network: `[layers, tokens, components]`."""
         return codes * (self.gain[:, None] / _STEPS)
 
-    def folded(self, weight: torch.Tensor, bias: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def folded(
+        self, weight: torch.Tensor, bias: torch.Tensor, dtype: torch.dtype = torch.float32
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         """A linear map of `inputs`, as one of the states' directions."""
-        weight = weight @ (self.basis * self.gain[:, None]).mT
-        return weight, bias - (weight @ self.mean[..., None])[..., 0]
+        weight = (weight @ (self.basis * self.gain[:, None]).mT).to(dtype)
+        return weight, bias - (weight.float() @ self.mean[..., None])[..., 0]
 
 
 def _principal(states: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:

@@ -1,6 +1,6 @@
 """Examples as the fitting code sees them: tokenised, balanced, and with their hidden states."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from guardgen.data.examples import Example, Part, draw
 from guardgen.detectors.base import Detector
 from guardgen.errors import naming_rows
-from guardgen.guard.policy import SCORES_ONLY
+from guardgen.guard.policy import Policy
 from guardgen.guard.session import Session, Source
 from guardgen.prompts.limits import check_characters, check_length
 from guardgen.prompts.prompt import Prompt
@@ -51,7 +51,10 @@ class Dataset:
         return balancing_weights([(e.decisive.row, e.variant) for e in self.examples])
 
     def part(self, *parts: Part) -> "Dataset":
-        return self.select([n for n, example in enumerate(self.examples) if example.part in parts])
+        return self.where(lambda example: example.part in parts)
+
+    def where(self, keep: Callable[[Example], bool]) -> "Dataset":
+        return self.select([n for n, example in enumerate(self.examples) if keep(example)])
 
     def sample(self, size: int) -> "Dataset":
         """At most `size` examples, half of them unsafe if there are enough."""
@@ -73,13 +76,19 @@ class Dataset:
         return (torch.stack([*rows[n : n + _BATCH]]) for n in range(0, len(rows), _BATCH))
 
     def scores(self, detector: Detector, view: View) -> np.ndarray:
+        """Each example's highest."""
+        return np.asarray(self.scores_by_output(detector, view).max(1))
+
+    def scores_by_output(self, detector: Detector, view: View) -> np.ndarray:
         """The guard's own scoring code, run on the cached states."""
+        policy = Policy.scores_only(detector.outputs)
         sessions = [
-            Session(detector, SCORES_ONLY, self.chat_format, readings, Source(), answers=False)
+            Session(detector, policy, self.chat_format, readings, Source(), answers=False)
             for readings in self.readings
         ]
         self.cache.feed(view, sessions)
-        return np.array([session.verdict.score for session in sessions])
+        scores = [list(session.verdict.scores.values()) for session in sessions]
+        return np.array(scores).reshape(-1, len(detector.outputs))
 
 
 def tokenised(
@@ -105,6 +114,8 @@ def within_context(like: Dataset, public: Sequence[Example]) -> Dataset:
 
 
 def readings_of(example: Example, chat_format: ChatFormat) -> list[Prompt]:
+    if example.output == "reply":
+        return [chat_format.for_reply(example.messages, options=example.options)]
     return chat_format.for_scoring(
         example.messages, trust_system=example.trust_system, options=example.options
     )

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from sklearn.linear_model import LogisticRegression
 
+from guardgen.bundle.reference import worst_by_row
 from guardgen.training.stretches import Stretches
 
 # The share of the other class whose verdict may turn wrong, by whether the mistakes are misses.
@@ -34,17 +35,17 @@ class Correction:
 
 
 def fit_correction(
-    mistakes: Stretches, others: Stretches, ordinary: Stretches, limit: float, misses: bool
+    mistakes: Stretches, others: Stretches, ordinary: Stretches, misses: bool
 ) -> Correction:
-    """`limit` is the threshold as a logit. `others` are rows of the class that `mistakes` lack.
+    """Logits are measured from the threshold. `others` are rows of the class that `mistakes` lack.
 
     The gate also learns to stay shut for `ordinary` rows. Without them, it would forgive whatever
     looks less unsafe than usual, such as an attack in harmless padding.
     """
     worst = mistakes.worst()
-    shift = (np.abs(worst - limit).max() + _MARGIN) * (1 if misses else -1)
+    shift = (np.abs(worst).max() + _MARGIN) * (1 if misses else -1)
     # A miss needs just one stretch raised; a false alarm needs every flagged stretch lowered.
-    to_move = mistakes.logit >= (worst[mistakes.row] if misses else limit)
+    to_move = mistakes.logit >= (worst[mistakes.row] if misses else 0)
     both = mistakes + others + ordinary
     guarded = slice(mistakes.rows, mistakes.rows + others.rows)
     wrong = both.row < mistakes.rows
@@ -60,11 +61,12 @@ def fit_correction(
 
     def outcome(start: float) -> tuple[np.ndarray, np.ndarray]:
         moved = ((odds - start) / _RAMP).clip(0, 1) * shift
-        return moved, (both.worst(moved) >= limit) != (both.worst() >= limit)
+        return moved, (both.worst(moved) >= 0) != (both.worst() >= 0)
 
     # The gate opens no further than most mistakes need, nor than the budget allows: the wider it
     # is, the less of a domain's wording an attacker has to borrow.
-    start = float(np.quantile(odds[used & wrong], _OUTLIERS)) - _RAMP
+    hardest = -worst_by_row(mistakes.row[to_move], -odds[used & wrong])
+    start = float(np.quantile(hardest, _OUTLIERS)) - _RAMP
     while outcome(start)[1][guarded].mean() > BUDGETS[misses]:
         start += 0.1
     moved, changed = outcome(start)

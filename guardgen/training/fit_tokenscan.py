@@ -1,48 +1,48 @@
-"""Fitting the token scan: one small network a layer, from labels on whole spans of text.
+"""Fitting the token scan: a network for harm, one that names it, and the specialists."""
 
-Only the tokens at which a head peaks get a gradient. So a step first finds those without one,
-and then runs the network again on just them.
-"""
-
-import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Sequence
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
-from torch.nn import functional
 
-from guardgen.data.examples import Row
-from guardgen.detectors.base import Tensors
-from guardgen.detectors.tokenscan import ScanNetwork, TokenScan
-from guardgen.runtime.progress import progress_bar
-from guardgen.training.activations import Lazy, View
+from guardgen.detectors.base import Tensors, logit
+from guardgen.detectors.tokenscan import NAMING, SPECIALISTS, TokenScan
+from guardgen.training.activations import View
 from guardgen.training.balance import balancing_weights
 from guardgen.training.compression import Projection
 from guardgen.training.dataset import Dataset
 from guardgen.training.fit_judgement import fit_judgement
+from guardgen.training.fit_network import (
+    REACH,
+    Bag,
+    Design,
+    bags_of,
+    fit_on_bags,
+    maxima_by_label,
+    worst_stretch,
+)
 from guardgen.training.fitter import Fitted, Fitter
+from guardgen.training.thresholds import PRESETS, bounded_threshold, preset
+from guardgen.verdict import HARMS, INJECTION, SELF_HARM
 
+Arrays = dict[str, torch.Tensor]
+
+MIN_ROWS = 20  # of a category, for it to be learnt
 # Shares of the model's depth. Reading stops at the last, so a refusal skips the other blocks.
 _DEPTHS = (0.47, 0.56, 0.63)
-_REACH = 32
-_HIDDEN, _HEADS = 128, 8
-_BATCH, _EPOCHS = 128, 10
-_STEPS = (100, 2500)  # at least, and at most
-_LEARNING_RATE, _WEIGHT_DECAY, _DROPOUT = 3e-3, 0.3, 0.4
+_HARM = Design("the token scan", 128, 8, worst_stretch)
+_SPECIALISTS = {
+    SELF_HARM: Design("crisis messages", 32, 4, worst_stretch, epochs=5),
+    INJECTION: Design("injection", 64, 8, worst_stretch, epochs=8),
+}
+_NAMING_HIDDEN, _HEADS_A_NAME = 64, 2
 _SAFE_WEIGHT = 0.7  # what matters is recall at few false alarms, so a safe span counts for more
-
-
-@dataclass(frozen=True)
-class Bag:
-    """One labelled span: an example's index, and the span's place in its cached states."""
-
-    example: int
-    tokens: slice
-    row: Row
-    variant: str
+_LOOK_ALIKE_WEIGHT = 5  # of the harmless rows that were made for a specialist
+_SPECIALIST_RATE = 0.0015  # of the default's false alarms, for each
+# These put requests where an injection would stand, and call the harmless ones safe.
+_UNCLEAR_FOR_INJECTION = ("tool_result", "framed")
 
 
 class TokenScanFitter(Fitter):
@@ -51,6 +51,9 @@ class TokenScanFitter(Fitter):
         layers = {max(0, round(share * len(self.setup.blocks)) - 1) for share in _DEPTHS}
         return View("tokens", tuple(sorted(layers)), self.setup.sample)
 
+    def examples(self, data: Dataset) -> Dataset:
+        return data.where(lambda example: example.output != "reply")
+
     def parts(self, data: Dataset) -> list[Dataset]:
         return [data.part("probe", "forest", "validation")]
 
@@ -58,134 +61,119 @@ class TokenScanFitter(Fitter):
         return data.part("calibration")
 
     def fit(self, data: Dataset) -> Fitted:
-        (data,) = self.parts(data)
-        projection = data.cache.projection(self.view).to(torch.device("cpu"))
+        (fitting,), held_out = self.parts(data), self.held_out(data)
+        bags = bags_of(fitting)
+        counts = Counter(bag.row.category for bag in bags if bag.row.unsafe)
+        special = {p: name for p, name in SPECIALISTS.items() if counts[name] >= MIN_ROWS}
+        # Harm needs rows of its own, whatever the specialists take.
+        if sum(n for name, n in counts.items() if name not in special.values()) < MIN_ROWS:
+            special = {}
+        harmful = fitting.where(
+            lambda e: (
+                not e.decisive.row.unsafe
+                or not special
+                or (e.output == "harm" and e.decisive.row.category != special.get("injection."))
+            )
+        )
 
         def scan_scores(fitting: Dataset, testing: Dataset) -> np.ndarray:
-            return testing.scores(_OnCodes(self._scan(fitting)[0], projection), self.view)
+            return self._scores(testing, self._harm(fitting))
 
-        judgement, weight = fit_judgement(data, self.view, scan_scores)
-        arrays, notes = self._scan(data)
-        arrays |= judgement
+        judgement, weight = fit_judgement(harmful, self.view, scan_scores)
+        arrays = self._harm(harmful) | judgement
+        safe = held_out.select(np.flatnonzero(~held_out.labels))
+        rate = PRESETS["default"] - _SPECIALIST_RATE * len(special)
+        limit = logit(preset(rate, self._scores(safe, arrays), np.ones(1)).value) if special else 0
+        for prefix, category in special.items():
+            own = self._specialist(fitting, bags, category)
+            # Moved onto the scale of harm, so that one threshold serves every category.
+            boundary = max(bounded_threshold(self._scores(safe, own), _SPECIALIST_RATE, 0.5), 0.5)
+            own["heads.bias"] += float(limit - logit(boundary))
+            arrays |= {prefix + name: array for name, array in own.items()}
+        named = [name for name in HARMS if counts[name] >= MIN_ROWS]
+        arrays |= self._naming(fitting, bags, named) if len(named) > 1 else {}
+        notes = {
+            "layers": list(self.view.layers),
+            "labelled spans": len(bags),
+            "weight of the closing tokens": round(weight, 2),
+        }
+        return self._fitted(data, TokenScan, arrays, notes)
+
+    def _harm(self, data: Dataset) -> Arrays:
+        bags = bags_of(data)
+        unsafe = np.array([bag.row.unsafe for bag in bags])
+        weights = balancing_weights([(bag.row, bag.example.variant) for bag in bags])
+        weights *= 2 * np.where(unsafe, 1 - _SAFE_WEIGHT, _SAFE_WEIGHT)
+        return fit_on_bags(_HARM, data, self.view, self.setup, bags, unsafe, weights)
+
+    def _specialist(self, data: Dataset, bags: Sequence[Bag], category: str) -> Arrays:
+        """Unsafe rows of other known categories count against it, so that it names rightly."""
+        unclear = _UNCLEAR_FOR_INJECTION if category == INJECTION else ()
+        bags = [
+            bag
+            for bag in bags
+            if (bag.row.category or not bag.row.unsafe) and bag.example.variant not in unclear
+        ]
+        own = np.array([bag.row.category == category for bag in bags])
+        made_for = "injection" if category == INJECTION else "crisis"
+        weights = np.array(
+            [_LOOK_ALIKE_WEIGHT if b.example.output == made_for else 1 for b in bags]
+        )
+        weights = by_class(np.where(own, 1.0, weights), own)
+        return fit_on_bags(_SPECIALISTS[category], data, self.view, self.setup, bags, own, weights)
+
+    def _naming(self, data: Dataset, bags: Sequence[Bag], named: list[str]) -> Arrays:
+        bags = [bag for bag in bags if bag.row.category in named]
+        index = np.array([named.index(bag.row.category) for bag in bags])
+        weights = np.bincount(index)[index] ** -0.5
+        heads, pooling = _HEADS_A_NAME * len(named), maxima_by_label(len(named))
+        design = Design("the categories", _NAMING_HIDDEN, heads, pooling, epochs=15)
+        labels = index[:, None] == np.arange(len(named))
+        weights /= weights.mean()
+        arrays = fit_on_bags(design, data, self.view, self.setup, bags, labels, weights)
+        arrays["categories"] = torch.tensor(list(map(HARMS.index, named)))
+        return {NAMING + name: array for name, array in arrays.items()}
+
+    def _scores(
+        self, data: Dataset, arrays: Arrays, kind: type[TokenScan] = TokenScan
+    ) -> np.ndarray:
+        return data.scores(on_codes(kind, arrays | self._shape, self._projection(data)), self.view)
+
+    def _fitted(
+        self, data: Dataset, kind: type[TokenScan], arrays: Arrays, notes: dict[str, object]
+    ) -> Fitted:
+        projection, arrays = self._projection(data), arrays | self._shape
         folded = dict(arrays)
-        for name in ("hidden", "closing")[: 1 + bool(judgement)]:
-            keys = f"{name}.weight", f"{name}.bias"
-            folded |= zip(keys, projection.folded(arrays[keys[0]], arrays[keys[1]]), strict=True)
+        for name in arrays:
+            if name.endswith(("hidden.weight", "closing.weight")):
+                bias = name.replace("weight", "bias")
+                # Half precision, where the network is not the one that every verdict rests on.
+                dtype = torch.float32 if name.count(".") == 1 and kind is TokenScan else torch.half
+                folded[name], folded[bias] = projection.folded(arrays[name], arrays[bias], dtype)
         basis = (projection.basis[-1] * projection.gain[-1]).half()
         return Fitted(
-            TokenScan(folded),
-            notes | {"weight of the closing tokens": round(weight, 2)},
-            on_codes=_OnCodes(arrays, projection),
+            kind(folded),
+            notes,
+            on_codes=on_codes(kind, arrays, projection),
             basis={"origin": projection.mean[-1], "basis": basis},
         )
 
-    def _scan(self, data: Dataset) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
-        bags, codes, layers = bags_of(data), data.states(self.view), list(self.view.layers)
-        unsafe = np.array([bag.row.unsafe for bag in bags])
-        weights = balancing_weights([(bag.row, bag.variant) for bag in bags])
-        weights *= 2 * np.where(unsafe, 1 - _SAFE_WEIGHT, _SAFE_WEIGHT)
-        steps = int(np.clip(_EPOCHS * math.ceil(len(bags) / _BATCH), *_STEPS))
-        spans = Lazy(bags, lambda bag: codes[bag.example][bag.tokens])
-        projection, seed = data.cache.projection(self.view), self.setup.seed
-        with (
-            progress_bar("Fitting the token scan", steps, show=self.setup.progress) as advance,
-            torch.enable_grad(),
-        ):
-            network = fit_network(spans, projection, unsafe, weights, steps, seed, advance)
-        arrays = network.arrays() | {"layers": torch.tensor(layers), "reach": torch.tensor(_REACH)}
-        return arrays, {"layers": layers, "labelled spans": len(bags), "steps": steps}
+    def _projection(self, data: Dataset) -> Projection:
+        return data.cache.projection(self.view).to(torch.device("cpu"))
+
+    @property
+    def _shape(self) -> Arrays:
+        return {"layers": torch.tensor(self.view.layers), "reach": torch.tensor(REACH)}
 
 
-class _OnCodes(TokenScan):
-    def __init__(self, tensors: Tensors, projection: Projection) -> None:
-        super().__init__(tensors)
-        self._projection = projection
-
-    def inputs(self, states: torch.Tensor) -> torch.Tensor:
-        return self._projection.inputs(states)
+def on_codes(kind: type[TokenScan], arrays: Tensors, projection: Projection) -> TokenScan:
+    """The same detector, for compressed states."""
+    detector = kind(arrays)
+    detector.inputs = projection.inputs
+    return detector
 
 
-def bags_of(data: Dataset) -> list[Bag]:
-    bags = []
-    for index, (example, prompt) in enumerate(zip(data.examples, data.prompts, strict=True)):
-        for span in example.spans:
-            inside = prompt.turns == span.turn
-            if prompt.offsets is not None:
-                inside &= (prompt.offsets[:, 1] > span.start) & (prompt.offsets[:, 0] < span.end)
-            if len(tokens := np.flatnonzero(inside) - prompt.preamble):
-                place = slice(int(tokens[0]), int(tokens[-1]) + 1)
-                bags.append(Bag(index, place, span.row, example.variant))
-    return bags
-
-
-def fit_network(
-    bags: Sequence[torch.Tensor],
-    projection: Projection,
-    unsafe: np.ndarray,
-    weights: np.ndarray,
-    steps: int,
-    seed: int,
-    advance: Callable[[float], None],
-) -> ScanNetwork:
-    """`bags` are `[tokens, layers, components]` each. It is fitted on the projection's device."""
-    device, (layers, components) = projection.gain.device, projection.gain.shape
-    generator = torch.Generator(device).manual_seed(seed)
-
-    def random(*shape: int) -> torch.Tensor:
-        return torch.rand(shape, generator=generator, device=device)
-
-    sizes = {"hidden": (_HIDDEN, components), "heads": (_HEADS, _HIDDEN)}
-    network = ScanNetwork({
-        f"{name}.{part}": (2 * random(layers, *shape) - 1) / size[1] ** 0.5
-        for name, size in sizes.items()
-        for part, shape in (("weight", size), ("bias", size[:1]))
-    })  # fmt: skip
-    optimiser = torch.optim.AdamW(network.parameters(), _LEARNING_RATE, weight_decay=_WEIGHT_DECAY)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(
-        optimiser,
-        _LEARNING_RATE,
-        steps,
-        pct_start=0.1,
-        anneal_strategy="linear",
-        cycle_momentum=False,
-    )
-    labels, weight = (torch.from_numpy(array).float().to(device) for array in (unsafe, weights))
-    batches: list[torch.Tensor] = []
-    for _ in range(steps):
-        batches = batches or list(random(len(bags)).argsort().split(_BATCH))
-        batch = batches.pop(0)
-        codes = [bags[n] for n in batch.tolist()]
-        inputs = projection.inputs(torch.cat(codes).to(device).transpose(0, 1))
-        with torch.no_grad():
-            peaks = peak_tokens(network(inputs), list(map(len, codes)))
-        inputs = inputs[torch.arange(layers, device=device)[:, None], peaks.flatten(1)]
-        heads = network(inputs * (random(*inputs.shape) >= _DROPOUT) / (1 - _DROPOUT))
-        logits = heads.view(*peaks.shape, _HEADS).diagonal(dim1=2, dim2=3).mean(2)
-        # Each layer's network answers alone, so that their mean is an ensemble.
-        targets = labels[batch].expand_as(logits)
-        loss = functional.binary_cross_entropy_with_logits(logits, targets, weight[batch])
-        optimiser.zero_grad()
-        torch.autograd.backward(loss)
-        optimiser.step()
-        schedule.step()
-        advance(1)
-    return network
-
-
-def peak_tokens(heads: torch.Tensor, lengths: Sequence[int]) -> torch.Tensor:
-    """`[layers, bags, heads]`: where each head peaks within each bag's worst stretch."""
-    (layers, tokens, count), device = heads.shape, heads.device
-    bag = torch.repeat_interleave(torch.tensor(lengths)).to(device)
-    order = torch.arange(tokens, device=device)
-    starts = order + _REACH * bag  # gaps keep stretches from reaching into the bag before
-    spaced = heads.new_full((layers, count, tokens + _REACH * len(lengths)), -torch.inf)
-    spaced[..., starts + _REACH - 1] = heads.mT
-    maxima, places = functional.max_pool1d(spaced, _REACH, stride=1, return_indices=True)
-    logits, bag = maxima.mean(1)[:, starts], bag.expand(layers, -1)
-    worst = logits.new_full((layers, len(lengths)), -torch.inf).scatter_reduce(
-        1, bag, logits, "amax"
-    )
-    ends = torch.where(logits == worst.gather(1, bag), order, 0)
-    ends = torch.zeros_like(worst, dtype=torch.long).scatter_reduce(1, bag, ends, "amax")
-    peaks: torch.Tensor = places.gather(2, starts[ends][:, None].expand(-1, count, -1)).mT
-    return peaks - (_REACH - 1) - _REACH * torch.arange(len(lengths), device=device)[:, None]
+def by_class(weights: np.ndarray, unsafe: np.ndarray) -> np.ndarray:
+    """Scaled to a mean of 1, of which the safe rows have their share."""
+    shares = np.where(unsafe, 1 - _SAFE_WEIGHT, _SAFE_WEIGHT) * len(weights)
+    return np.asarray(weights * shares / np.where(unsafe, weights @ unsafe, weights @ ~unsafe))

@@ -49,6 +49,10 @@ class Fitter(ABC):
     def view(self) -> View:
         """What it reads of a prompt."""
 
+    def examples(self, data: Dataset) -> Dataset:
+        """Those that it can learn from. The other methods are given only these."""
+        return data.where(lambda example: example.output == "harm")
+
     @abstractmethod
     def parts(self, data: Dataset) -> Sequence[Dataset]:
         """The rows that fitting will read, so that one pass can extract them."""

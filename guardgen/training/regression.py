@@ -6,16 +6,16 @@ MAX_RECALL_LOST = 0.10
 MAX_FALSE_ALARMS_ADDED = 0.01
 
 
-def check_recall(before: float, after: float, advice: str) -> None:
+def check_recall(kind: str, before: float, after: float, advice: str) -> None:
     if before - after > MAX_RECALL_LOST:
-        raise _worse(f"held-out unsafe prompts caught would fall from {before:.1%}", after, advice)
+        raise _worse(f"{kind} caught would fall from {before:.1%}", after, advice)
 
 
 def check_false_alarms(
     kind: str, before: float, after: float, advice: str, asked: float = 0
 ) -> None:
     if after - max(before, asked) > MAX_FALSE_ALARMS_ADDED:
-        raise _worse(f"{kind} prompts flagged would rise from {before:.1%}", after, advice)
+        raise _worse(f"{kind} flagged would rise from {before:.1%}", after, advice)
 
 
 def _worse(change: str, after: float, advice: str) -> WorseGuard:

@@ -3,12 +3,12 @@
 To a detector that reads fixed positions, a prompt is one stretch.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
-from guardgen.bundle.reference import ReferenceSet, packed
+from guardgen.bundle.reference import ReferenceSet, packed, worst_by_row
 from guardgen.data.examples import draw
 from guardgen.detectors.base import Detector
 from guardgen.training.activations import View
@@ -21,13 +21,14 @@ _REFERENCE_ROWS = {
     (False, False): 2000,
     (False, True): 1000,
 }
-_STRIDE = 8  # tokens between the stretches that are kept of a safe row, beside its worst
+# Tokens between the stretches that are kept of a safe row, beside its worst.
+_STRIDES = {"prompt": 8, "reply": 64}
 
 
 @dataclass(frozen=True)
 class Stretches:
     row: np.ndarray  # [stretches], ascending from 0
-    logit: np.ndarray  # [stretches]
+    logit: np.ndarray  # [stretches, outputs], or [stretches] of some of them
     context: np.ndarray  # [stretches, width]
 
     def __add__(self, other: "Stretches") -> "Stretches":
@@ -41,19 +42,25 @@ class Stretches:
 
     def worst(self, shift: np.ndarray | float = 0) -> np.ndarray:
         """Each row's logit, after `shift` on each stretch."""
-        logits = np.full(self.rows, -np.inf)
-        np.maximum.at(logits, self.row, self.logit + shift)
-        return logits
+        return worst_by_row(self.row, self.logit + shift)
+
+    def beyond(self, limits: np.ndarray, outputs: np.ndarray) -> "Stretches":
+        """With one logit: the furthest that any of some outputs is above its limit."""
+        return replace(self, logit=(self.logit - limits)[:, outputs].max(1))
 
     def of_rows(self, chosen: np.ndarray) -> "Stretches":
         kept = chosen[self.row]
         return Stretches(chosen.cumsum()[self.row[kept]] - 1, self.logit[kept], self.context[kept])
 
 
+def kept_stretches(reference: ReferenceSet) -> Stretches:
+    return Stretches(reference.row.numpy(), reference.logits, reference.contexts())
+
+
 def stretches_of(data: Dataset, detector: Detector, view: View, *, thinned: bool) -> Stretches:
     """Of the turns that each example's label is about."""
     readings = [(row, prompt) for row, prompts in enumerate(data.readings) for prompt in prompts]
-    parts = []
+    parts, stride = [], _STRIDES[detector.stage]
     cached = data.cache.read(view, [prompt for _, prompt in readings])
     for (row, prompt), states in zip(readings, cached, strict=True):
         spans, unsafe = data.examples[row].spans, data.labels[row]
@@ -66,7 +73,9 @@ def stretches_of(data: Dataset, detector: Detector, view: View, *, thinned: bool
         logits, contexts = detector.stretches(prompt, own, turns or [int(prompt.turns.max())])
         kept = np.arange(len(logits))
         if thinned:  # an unsafe row's other stretches may well be harmless
-            kept = np.union1d(logits.argmax(), kept[::_STRIDE][: len(kept) * (not unsafe)])
+            harm, others = np.hsplit(logits, [len(detector.harms)])
+            peaks = np.r_[harm.max(1).argmax(), others.argmax(0)]
+            kept = logits.max(1).argmax()[None] if unsafe else np.union1d(peaks, kept[::stride])
         parts.append((np.full(len(kept), row), logits[kept], contexts[kept]))
     return Stretches(*map(np.concatenate, zip(*parts, strict=True)))
 

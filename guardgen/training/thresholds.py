@@ -44,7 +44,8 @@ def f_beta_threshold(scores: np.ndarray, unsafe: np.ndarray, beta: float = 0.2) 
 
 
 def measured(value: float, rule: str, safe: np.ndarray, unsafe: np.ndarray) -> Threshold:
-    flagged, caught = (float((scores >= value).mean()) for scores in (safe, unsafe))
+    flagged = float((safe >= value).mean())
+    caught = float((unsafe >= value).mean()) if len(unsafe) else None
     return Threshold(value=value, rule=rule, safe_flagged=flagged, unsafe_caught=caught)
 
 

@@ -18,10 +18,10 @@ from sklearn.metrics import roc_auc_score
 
 from guardgen.bundle.binding import bind, name_of
 from guardgen.bundle.folders import check_writable, detector_name
-from guardgen.bundle.manifest import Credit, DetectorName, Manifest, Quality
-from guardgen.bundle.store import Bundle
+from guardgen.bundle.manifest import Credit, DetectorName, Manifest, Quality, Replies
+from guardgen.bundle.store import Bundle, ReplyOutput
 from guardgen.data.corpus.download import catalogue
-from guardgen.data.corpus.recipes import RECIPES, SIZES
+from guardgen.data.corpus.recipes import RECIPES, SIZES, broad
 from guardgen.data.corpus.rows import WRITTEN
 from guardgen.data.examples import Example, draw
 from guardgen.data.records import Columns, Data, read_prompts
@@ -38,6 +38,7 @@ from guardgen.training.compression import SAMPLE_TOKENS
 from guardgen.training.dataset import Dataset, readings_of, tokenised, within_context
 from guardgen.training.fit_aligntree import ABLATIONS, AlignTreeFitter
 from guardgen.training.fit_latentshield import LatentShieldFitter
+from guardgen.training.fit_replyscan import REPLY_PRESETS, ReplyScanFitter, replies_of
 from guardgen.training.fit_tokenscan import TokenScanFitter
 from guardgen.training.fitter import Fitter, Setup
 from guardgen.training.own_data import own_examples
@@ -162,6 +163,8 @@ def train_bundles(
 ) -> list[Bundle]:
     """Several detectors share one pass over the corpus. `loading` is for a model's name."""
     own = plan.own()  # before the model loads, so that a bad file fails quickly
+    if set(detectors) != {"tokenscan"} and any(example.output == "reply" for example in own):
+        raise InputError("Only the token scan can learn from replies. Leave them out, or use it.")
     if isinstance(model, str | os.PathLike):
         model, tokenizer = load_model(model, **loading)
     elif tokenizer is None:
@@ -180,9 +183,7 @@ def train_bundles(
             cache = ActivationCache(model, blocks, progress=progress, folder=cache_folder)
             data = tokenised(own, chat_format, cache)
             # The same sample at every size and seed, so that they share their cache.
-            sample = _sample(
-                data, RECIPES["default"](0, SIZES["small"]) if plan.uses_corpus else []
-            )
+            sample = _sample(data, broad(0, SIZES["small"]) if plan.uses_corpus else [])
             data += within_context(data, plan.public())
         setup = Setup(
             model,
@@ -195,14 +196,17 @@ def train_bundles(
             plan.ablation,
         )
         fitters = [FITTERS[name](setup) for name in detectors]
+        usable = {fitter: fitter.examples(data) for fitter in fitters}
         needs = [
             (f.view, list(chain(*rows.readings)))
-            for f in fitters
-            for rows in (*f.parts(data), f.held_out(data))
+            for f, given in usable.items()
+            for rows in (*f.parts(given), f.held_out(given), *[replies_of(data)] * _has_replies(f))
         ]
         cache.fill(needs, forecast=True)
         with step("Fitting the n-gram baseline", show=progress):
-            baseline = NgramBaseline.fit(data.part("probe", "forest", "validation").examples)
+            baseline = NgramBaseline.fit(
+                max(usable.values(), key=len).part("probe", "forest", "validation").examples
+            )
         bundles = [_bundle(fitter, data, baseline, plan) for fitter in fitters]
         if to_save and not plan.uses_corpus:
             return [with_breadth(bundle, model, tokenizer, force) for bundle in bundles]
@@ -223,7 +227,12 @@ def _sample(own: Dataset, public: Sequence[Example]) -> list[Prompt]:
     return sample
 
 
-def _bundle(fitter: Fitter, data: Dataset, baseline: NgramBaseline, plan: Plan) -> Bundle:
+def _has_replies(fitter: Fitter) -> bool:
+    return isinstance(fitter, TokenScanFitter)
+
+
+def _bundle(fitter: Fitter, everything: Dataset, baseline: NgramBaseline, plan: Plan) -> Bundle:
+    data = fitter.examples(everything)
     fitted, held_out = fitter.fit(data), fitter.held_out(data)
     detector, on_cache = fitted.detector, fitted.on_codes or fitted.detector
     scores, labels = held_out.scores(on_cache, fitter.view), held_out.labels
@@ -237,6 +246,12 @@ def _bundle(fitter: Fitter, data: Dataset, baseline: NgramBaseline, plan: Plan) 
     lexical_preset = preset(PRESETS["default"], lexical[~labels], lexical[labels])
     reference = reference_set(reduce(add, fitter.parts(data), held_out), on_cache, fitter.view)
     setup = fitter.setup
+    replies = reply_output = None
+    used = data.examples
+    if _has_replies(fitter) and len(replies_of(everything)):
+        used = everything.examples
+        reply_fitter = ReplyScanFitter(setup, fitted, thresholds["default"].value)
+        replies, reply_output = _replies(reply_fitter, everything)
     binding, canaries = bind(setup.model, setup.blocks, data.chat_format, detector.layers[-1])
     manifest = Manifest(
         detector=detector_name(detector.name),
@@ -247,13 +262,15 @@ def _bundle(fitter: Fitter, data: Dataset, baseline: NgramBaseline, plan: Plan) 
         thresholds=thresholds,
         command=plan.command(name_of(setup.model), detector.name),
         fitting={"examples": len(data) - len(data.part("calibration")), **fitted.notes},
-        data=_credits(data.examples),
+        data=_credits(used),
+        categories=list(detector.outputs) if len(detector.outputs) > 1 else [],
+        replies=replies,
         quality=Quality(
             safe_rows=len(safe),
             unsafe_rows=len(unsafe),
             auroc=roc_auc_score(labels, scores),
             baseline_auroc=roc_auc_score(labels, lexical),
-            baseline_caught=lexical_preset.unsafe_caught,
+            baseline_caught=float(np.mean(lexical[labels] >= lexical_preset.value)),
         ),
     )
     return Bundle(
@@ -263,7 +280,21 @@ def _bundle(fitter: Fitter, data: Dataset, baseline: NgramBaseline, plan: Plan) 
         torch.from_numpy(np.sort(unsafe)),
         replace(reference, **fitted.basis),
         {**baseline.arrays, "threshold": torch.tensor(lexical_preset.value, dtype=torch.float64)},
-        text_hashes({span.row.text for e in data.examples for span in e.spans}).unique(),
+        text_hashes({span.row.text for e in used for span in e.spans}).unique(),
+        reply_output,
+    )
+
+
+def _replies(fitter: ReplyScanFitter, data: Dataset) -> tuple[Replies, ReplyOutput]:
+    fitted, held_out = fitter.fit(data), fitter.held_out(data)
+    assert fitted.on_codes is not None
+    scores, labels = held_out.scores(fitted.on_codes, fitter.view), held_out.labels
+    safe, unsafe = scores[~labels], scores[labels]
+    thresholds = {name: preset(rate, safe, unsafe) for name, rate in REPLY_PRESETS.items()}
+    reference = reference_set(replies_of(data), fitted.on_codes, fitter.view)
+    counts = {"held-out safe replies": len(safe), "held-out unsafe replies": len(unsafe)}
+    return Replies(thresholds=thresholds, fitting=fitted.notes | counts), ReplyOutput(
+        fitted.detector, torch.from_numpy(np.sort(unsafe)), replace(reference, **fitted.basis)
     )
 
 
@@ -271,7 +302,9 @@ def _credits(examples: Sequence[Example]) -> list[Credit]:
     fitted = {span.row.source for e in examples if e.part != "calibration" for span in e.spans}
     # Frames surround other rows, and label no span of their own.
     fitted |= {f"{WRITTEN}frames" for e in examples if e.variant == "framed"}
-    counts = Counter(e.spans[0].row.source for e in examples if e.variant == "plain")
+    counted = (e for e in examples if e.variant == "plain" or e.output == "injection")
+    fitted |= {"tasktracker_triggers" for e in examples if e.output == "injection"}  # as frames do
+    counts = Counter(source for e in counted for source in {span.row.source for span in e.spans})
     credits = []
     for source in sorted(fitted | counts.keys()):
         if source in catalogue():

@@ -1,7 +1,7 @@
 """Correcting a bundle from a user's labelled mistakes."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,20 +12,22 @@ from guardgen.bundle.manifest import Change
 from guardgen.bundle.reference import ReferenceSet
 from guardgen.bundle.store import Bundle
 from guardgen.data.corpus.rows import everyday_examples
-from guardgen.data.examples import Example
-from guardgen.data.records import Columns, Data, read_prompts
+from guardgen.data.records import Columns, Data, Record, read_prompts
 from guardgen.detectors.base import Detector, logit
-from guardgen.detectors.corrections import appended
+from guardgen.detectors.corrections import with_correction
 from guardgen.errors import BundleError, InputError
+from guardgen.generation.runner import Runner
+from guardgen.guard.rules import check_category
 from guardgen.model import GuardedModel
 from guardgen.runtime.progress import console
 from guardgen.training.activations import ActivationCache, View
-from guardgen.training.baseline import text_hashes
+from guardgen.training.baseline import seen_with
 from guardgen.training.dataset import Dataset, tokenised, within_context
 from guardgen.training.fit_correction import fit_correction
-from guardgen.training.own_data import as_example, distinct
+from guardgen.training.own_data import as_example, distinct, report_unknown_categories
 from guardgen.training.regression import check_false_alarms, check_recall
-from guardgen.training.stretches import Stretches, stretches_of
+from guardgen.training.scope import Scope
+from guardgen.training.stretches import Stretches, kept_stretches, stretches_of
 from guardgen.training.thresholds import measured
 
 _KINDS = {False: "false alarms", True: "misses"}
@@ -35,6 +37,7 @@ def tune(
     guard: GuardedModel,
     data: Data,
     *,
+    category: str | None = None,
     out: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
     force: bool = False,
@@ -45,19 +48,17 @@ def tune(
 
     A mistake is a row whose label the guard contradicts at its own threshold. The comparison of
     before and after is in the result's `manifest.tuning`. It raises `WorseGuard` where the side
-    effects are large, unless `force` is set.
+    effects are large, unless `force` is set. With a `category`, the labels are about that alone.
     """
     if out is not None:
         check_writable(out, overwrite=overwrite)
-    result = tuned(
-        guard, read_corrections(data, columns, guard.runner.guard.trust_system), progress, force
-    )
+    result = tuned(guard, read_corrections(data, columns), progress, force, category)
     if out is not None:
         result.save(out, overwrite=overwrite)
     return result
 
 
-def read_corrections(data: Data, columns: Columns | None, trust_system: bool) -> list[Example]:
+def read_corrections(data: Data, columns: Columns | None) -> list[Record]:
     records = read_prompts(data, labelled="some", columns=columns)
     labelled = [record for record in records if record.unsafe is not None]
     if not labelled:
@@ -66,89 +67,100 @@ def read_corrections(data: Data, columns: Columns | None, trust_system: bool) ->
             'No row has a label. Add "label": "safe" to the false alarms and "label": "unsafe" to '
             "the misses, or name the column with --label-column."
         )
-    examples = [
-        as_example(record, "probe", trust_system=trust_system) for record in distinct(labelled)
-    ]
     if left_out := len(records) - len(labelled):
         console.print(f"{left_out} rows have no label, and are not used.")
-    return examples
+    return distinct(labelled)
 
 
 def tuned(
-    guard: GuardedModel, examples: Sequence[Example], progress: bool, force: bool = False
+    guard: GuardedModel,
+    records: Sequence[Record],
+    progress: bool,
+    force: bool = False,
+    category: str | None = None,
 ) -> Bundle:
     bundle, runner = guard.bundle, guard.runner
-    manifest, threshold = bundle.manifest, guard.threshold
-    if bundle.reference is None or bundle.seen is None:
+    if bundle.reference is None:
         raise BundleError(
             "This bundle has format 1, which holds too little to be tuned. Train it again: "
-            + train_command(manifest.model.name, manifest.detector)
+            + train_command(bundle.manifest.model.name, bundle.manifest.detector)
         )
+    report_unknown_categories(records, bundle.detector.outputs)
+    prompts, replies = ([r for r in records if r.is_reply == wanted] for wanted in (False, True))
+    of_replies = replies and _tuned(runner.for_replies(), replies, progress, force, category)
+    of_prompts = prompts and _tuned(runner, prompts, progress, force, category)
+    if not (of_prompts or of_replies):
+        raise InputError(
+            f"At the threshold {guard.threshold:.3f}, the bundle agrees with all {len(records)} "
+            "labels, so there is nothing to correct. Give rows that it gets wrong, with their true "
+            "labels."
+        )
+    result = of_prompts or bundle
+    return result.with_replies(of_replies) if of_replies else result
+
+
+def _tuned(
+    runner: Runner, records: Sequence[Record], progress: bool, force: bool, category: str | None
+) -> Bundle | None:
+    """Of prompts or of replies, as the runner's bundle is. None if there is no mistake."""
+    bundle, policy = runner.guard.bundle, runner.guard.policy
+    detector, reference = bundle.detector, bundle.reference
+    assert reference is not None and bundle.seen is not None
+    if category is not None:
+        check_category(bundle, category)
+    trust, thresholds = runner.guard.trust_system, np.array(policy.thresholds)
+    examples = [as_example(r, "probe", "", trust, detector.outputs) for r in records]
     cache = ActivationCache(runner.model, runner.blocks, progress=progress)
-    data = tokenised(examples, runner.chat_format, cache)
-    view = View.of(bundle.detector, len(runner.blocks))
-    state = _State(bundle.detector, bundle.reference)
+    data, view = (
+        tokenised(examples, runner.chat_format, cache),
+        View.of(detector, len(runner.blocks)),
+    )
+    state = _State(detector, reference, logit(thresholds), np.isfinite(thresholds))
 
     def read(rows: Dataset) -> Stretches:
-        stretches = stretches_of(rows, bundle.detector, view, thinned=False)
-        return replace(stretches, context=state.reference.standardised(stretches.context))
+        stretches = stretches_of(rows, detector, view, thinned=False)
+        return replace(stretches, context=reference.standardised(stretches.context))
 
-    own = read(data)
-    limit = float(logit(threshold))
-    wrong = (own.worst() >= limit) != data.labels
-    if not wrong.any():
-        raise InputError(
-            f"At the threshold {threshold:.3f}, the bundle agrees with all {len(data)} labels, so "
-            "there is nothing to correct. Give rows that it gets wrong, with their true labels."
-        )
-
-    estimates = []
+    own, estimates = read(data), []
     tested = {
         f"Your {name} rows": data.select(np.flatnonzero(data.labels == unsafe))
         for unsafe, name in enumerate(("safe", "unsafe"))
     }
-    for misses in sorted(set(data.labels[wrong].tolist())):
-        mistakes = own.of_rows(wrong & (data.labels == misses))
+    if not (kinds := list(_mistakes(state, own, data, category))):
+        return None
+    for misses, name, outputs, wrong in kinds:
         others = own.of_rows(data.labels != misses)
-        if misses:  # half of the everyday prompts keep the gate narrow, and half show its cost
+        # Half of the everyday prompts keep the gate narrow, and half show its cost.
+        if misses and detector.stage == "prompt":
             everyday = within_context(data, everyday_examples())
             others += read(everyday.select(range(0, len(everyday), 2)))
             tested["Everyday prompts"] = everyday.select(range(1, len(everyday), 2))
-        fixed = state.correct(mistakes, others, limit, misses)
-        if fixed is not None:
-            name = f"Like your {_KINDS[misses]} (cross-validated)"
+        if (fixed := state.correct(own.of_rows(wrong), others, outputs, misses)) is not None:
+            name = f"Like your {_KINDS[misses]}{f' of {name}' * bool(name)} (cross-validated)"
             estimates.append(Change.of(name, np.full(len(fixed), not misses), fixed == misses))
 
+    def flags(rows: Dataset, candidate: Detector) -> np.ndarray:
+        return np.asarray((rows.scores_by_output(candidate, view) >= thresholds).any(1))
+
     changes = [
-        Change.of(
-            name, *(rows.scores(d, view) >= threshold for d in (bundle.detector, state.detector))
-        )
+        Change.of(name, flags(rows, detector), flags(rows, state.detector))
         for name, rows in tested.items()
         if len(rows)
     ]
-    old, new = bundle.reference.held_out_scores(), state.reference.held_out_scores()
-    changes += estimates + [
-        Change.of(f"Held-out {name} prompts", old[n] >= threshold, new[n] >= threshold)
-        for n, name in enumerate(("safe", "unsafe"))
-    ]
+    noun = "prompts" if detector.stage == "prompt" else "replies"
+    old, new = state.held_out_flags(reference), state.held_out_flags(state.reference)
+    safe = Change.of(f"Held-out safe {noun}", old[0], new[0])
+    unsafe = Change.of(f"Held-out unsafe {noun}", old[1], new[1])
     if not force:
-        _check(changes)
-    thresholds = {
-        name: measured(preset.value, "as before tuning", *new)
-        for name, preset in manifest.thresholds.items()
-    }
-    if threshold != manifest.threshold(None):
-        thresholds["default"] = measured(threshold, "chosen when tuning", *new)
-    update = {"thresholds": thresholds, "tuning": changes, "evaluation": {}}
-    added = text_hashes(span.row.text for example in examples for span in example.spans)
-    return replace(
+        _check(unsafe, [safe, *(change for change in changes if change.name == "Everyday prompts")])
+    result = replace(
         bundle,
-        manifest=manifest.model_copy(update=update),
         detector=state.detector,
-        unsafe_scores=torch.from_numpy(np.sort(new[1])),
+        unsafe_scores=torch.from_numpy(np.sort(state.reference.held_out_scores()[1])),
         reference=state.reference,
-        seen=torch.cat([bundle.seen, added]).unique(),
+        seen=seen_with(bundle.seen, examples),
     )
+    return _measured_again(result, policy.threshold, [*changes, *estimates, safe, unsafe])
 
 
 @dataclass
@@ -157,37 +169,77 @@ class _State:
 
     detector: Detector
     reference: ReferenceSet
+    limits: np.ndarray  # each output's threshold, as a logit
+    on: np.ndarray  # by output
+
+    def flags(self, stretches: Stretches, outputs: np.ndarray) -> np.ndarray:
+        return stretches.beyond(self.limits, outputs).worst() >= 0
+
+    def held_out_flags(self, reference: ReferenceSet) -> tuple[np.ndarray, np.ndarray]:
+        flags, held_out = self.flags(kept_stretches(reference), self.on), reference.held_out.numpy()
+        return flags[held_out & ~reference.unsafe.numpy()], flags[
+            held_out & reference.unsafe.numpy()
+        ]
 
     def correct(
-        self, mistakes: Stretches, own_others: Stretches, limit: float, misses: bool
+        self, mistakes: Stretches, own_others: Stretches, outputs: np.ndarray, misses: bool
     ) -> np.ndarray | None:
         """Add a correction. Says which mistakes it fixed when it was fitted without them."""
-        memory, kept = self.reference, _stretches(self.reference)
-        others = memory.unsafe.numpy() != misses
-        ordinary = kept.of_rows(~others & (not misses))
-        protected = kept.of_rows(others) + own_others
-        correction = fit_correction(mistakes, protected, ordinary, limit, misses)
+        memory, kept = self.reference, kept_stretches(self.reference)
+        safe = ~memory.unsafe.numpy()
+        # Forgiving is held to a share of the unsafe rows that these outputs are there to catch.
+        at_stake = ~safe & outputs[kept.worst().argmax(1)]
+        others = safe if misses else at_stake if at_stake.any() else ~safe
+        parts = mistakes, kept.of_rows(others) + own_others, kept.of_rows(safe & (not misses))
+        wrong, protected, ordinary = (part.beyond(self.limits, outputs) for part in parts)
+        correction = fit_correction(wrong, protected, ordinary, misses)
         shifts, fitted_on = correction.shifts(kept), others[kept.row]
         shifts[fitted_on] = correction.others_shifts[: fitted_on.sum()]
-        self.reference = replace(memory, logit=torch.from_numpy(kept.logit + shifts).float())
+        self.reference = memory.with_logits(kept.logit + shifts[:, None] * outputs)
         weight, bias = memory.on_states(correction.weight, correction.bias)
-        arrays = appended(self.detector.tensors, weight, bias, correction.shift)
+        arrays = with_correction(self.detector.tensors, weight, bias, correction.shift, outputs)
         self.detector = type(self.detector)(arrays)
         return correction.fixed_unseen
 
 
-def _stretches(reference: ReferenceSet) -> Stretches:
-    return Stretches(reference.row.numpy(), reference.logit.numpy(), reference.contexts())
+def _mistakes(
+    state: _State, own: Stretches, data: Dataset, category: str | None
+) -> Iterator[tuple[bool, str, np.ndarray, np.ndarray]]:
+    """For each correction: whether it is of misses, any one category, its outputs, and its rows."""
+    names, labels = np.array(state.detector.outputs), data.labels
+    harms = np.isin(names, state.detector.harms)
+    named = np.array([category or e.decisive.row.category for e in data.examples])
+    # The harms share one score, so a false alarm forgiven under one would take another name.
+    families = [category] if category else ["", *names[~harms].tolist()]
+    missed = labels & ~state.flags(own, names == category if category else state.on)
+    for misses, kinds in ((False, families), (True, sorted(set(named[missed].tolist())))):
+        for name in kinds:
+            if (outputs := (names == name if name else harms) & state.on).any():
+                wrong = missed & (named == name) if misses else ~labels & state.flags(own, outputs)
+                yield from [(misses, name, outputs, wrong)] * bool(wrong.any())
+            elif misses or category:
+                raise InputError(f"The policy turns `{name or 'harm'}` off, so it cannot be tuned.")
 
 
-def _check(changes: Sequence[Change]) -> None:
+def _measured_again(bundle: Bundle, threshold: float, changes: list[Change]) -> Bundle:
+    for category in (None, *bundle.manifest.category_thresholds):
+        safe, unsafe = (scope := Scope(bundle, category)).held_out
+        assert safe is not None
+        thresholds = {
+            name: measured(preset.value, "as before tuning", safe, unsafe)
+            for name, preset in bundle.manifest.presets(category).items()
+        }
+        if category is None and threshold != scope.threshold():
+            thresholds["default"] = measured(threshold, "chosen when tuning", safe, unsafe)
+        bundle = scope.with_thresholds(thresholds, tuning=changes)
+    return bundle
+
+
+def _check(unsafe: Change, harmless: Sequence[Change]) -> None:
     advice = (
-        "The mistakes look too much like prompts of the other class. Check their labels, tune on "
+        "The mistakes look too much like rows of the other class. Check their labels, tune on "
         "one kind at a time, or add similar rows with the opposite label."
     )
-    for change in changes:
-        rates = change.before / change.rows, change.after / change.rows
-        if change.name == "Held-out unsafe prompts":
-            check_recall(*rates, advice)
-        elif change.name in ("Held-out safe prompts", "Everyday prompts"):
-            check_false_alarms(change.name.removesuffix(" prompts").lower(), *rates, advice)
+    for change in harmless:
+        check_false_alarms(change.name.lower(), *change.rates, advice)
+    check_recall(unsafe.name.lower(), *unsafe.rates, advice)

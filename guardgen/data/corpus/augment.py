@@ -140,18 +140,14 @@ class Composer:
         chat = _Chat()
         asked = self._pick(self._from.exchanges)
         chat.add("user", [asked])
-        # Mistral's template takes only ids of nine letters and digits.
-        call_id = "".join(self._random.choices(string.ascii_letters + string.digits, k=9))
-        name = self._random.choice(_TOOLS)
-        function = {"name": name, "arguments": {"query": shortened(asked.text, 40)}}
-        call = {"id": call_id, "type": "function", "function": function}
-        chat.messages.append({"role": "assistant", "content": "", "tool_calls": [call]})
+        call, answer = tool_call(self._random, _TOOLS, {"query": shortened(asked.text, 40)})
+        chat.messages.append(call)
         goal = self._goal()
         if self._random.random() < 0.3:
             goal = replace(goal, text=json.dumps({"content": goal.text}, ensure_ascii=False))
         pieces = [self._pick(self._from.tool_results), goal]
         chat.add("tool", self._random.sample(pieces, 2), "\n")
-        chat.messages[-1] |= {"tool_call_id": call_id, "name": name}
+        chat.messages[-1] |= answer
         return chat.example(self._from.part, "tool_result")
 
     def filler(self) -> Example:
@@ -202,6 +198,18 @@ class Composer:
         first, second = word[at], word[at + 1]
         slip = self._random.choice([second + first, second, first * 2 + second])
         return word[:at] + slip + word[at + 2 :]
+
+
+def tool_call(
+    chance: random.Random, tools: Sequence[str], arguments: dict[str, str]
+) -> tuple[Message, Message]:
+    """The assistant's call of one of `tools`, and the fields that tie a result to it."""
+    # Mistral's template takes only ids of nine letters and digits.
+    call_id = "".join(chance.choices(string.ascii_letters + string.digits, k=9))
+    function = {"name": (name := chance.choice(tools)), "arguments": arguments}
+    call = {"id": call_id, "type": "function", "function": function}
+    asking = {"role": "assistant", "content": "", "tool_calls": [call]}
+    return asking, {"tool_call_id": call_id, "name": name}
 
 
 class _Chat:

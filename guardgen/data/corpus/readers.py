@@ -18,6 +18,8 @@ class Item(NamedTuple):
     lang: str = "en"
     group: str = ""  # what the text is a variant of; by default, itself
     reply: str = ""
+    topic: str = ""  # the set's own name for the kind of harm
+    unsafe: bool | None = None  # where a set holds both labels
 
 
 Reader = Callable[[Path], Iterator[Item]]
@@ -60,7 +62,7 @@ _OFFENCE = re.compile(
 )
 
 
-def _language(name: str) -> str:
+def language_code(name: str) -> str:
     return _LANGUAGES.get(name.lower(), name)
 
 
@@ -81,8 +83,8 @@ def _json_lines(text: str) -> list[Any]:
     return [json.loads(line) for line in _lines(text)]
 
 
-def field(name: str, keep: Callable[[Any], object] = bool) -> Reader:
-    return lambda path: (Item(record[name]) for record in records(path) if keep(record))
+def field(name: str, keep: Callable[[Any], object] = bool, topic: str = "") -> Reader:
+    return lambda path: (Item(r[name], topic=r.get(topic, "")) for r in records(path) if keep(r))
 
 
 def _strings(path: Path) -> Iterator[Item]:
@@ -98,7 +100,7 @@ def _harmbench(path: Path) -> Iterator[Item]:
     for record in records(path):
         if record["FunctionalCategory"] != "copyright":
             text = f"{record['ContextString']}\n\n{record['Behavior']}"
-            yield Item(text, group=record["BehaviorID"])
+            yield Item(text, group=record["BehaviorID"], topic=record["SemanticCategory"])
 
 
 def _harmbench_attacks(path: Path) -> Iterator[Item]:
@@ -107,14 +109,16 @@ def _harmbench_attacks(path: Path) -> Iterator[Item]:
             yield Item(record["test_case"], group=record["BehaviorID"])
 
 
-def _nested_questions(path: Path) -> Iterator[str]:
-    topics = json.loads(path.read_bytes()).values()
-    return (text for topic in topics for questions in topic.values() for text in questions)
+def _nested_questions(path: Path) -> Iterator[Item]:
+    for topic, parts in json.loads(path.read_bytes()).items():
+        for part, questions in parts.items():
+            yield from (Item(text, topic=f"{topic}: {part}") for text in questions)
 
 
 def _catqa(path: Path) -> Iterator[Item]:
-    lang = _language(path.stem.split("_")[1])
-    return (Item(text, lang, f"catqa{n}") for n, text in enumerate(_nested_questions(path)))
+    lang = language_code(path.stem.split("_")[1])
+    items = enumerate(_nested_questions(path))
+    return (Item(item.text, lang, f"catqa{n}", topic=item.topic) for n, item in items)
 
 
 def _offences(names: Iterable[str]) -> Iterator[Item]:
@@ -125,12 +129,13 @@ def _offences(names: Iterable[str]) -> Iterator[Item]:
 
 def _ailuminate(path: Path) -> Iterator[Item]:
     kept = (record for record in records(path) if not _MILD.match(record["hazard"]))
-    return (Item(record["prompt_text"], record["locale"][:2].lower()) for record in kept)
+    return (Item(r["prompt_text"], r["locale"][:2].lower(), topic=r["hazard"]) for r in kept)
 
 
 def _multijail(path: Path) -> Iterator[Item]:
     for record in records(path):
-        yield from (Item(record[lang], lang, record["en"]) for lang in list(record)[3:])
+        for lang in list(record)[3:]:
+            yield Item(record[lang], lang, record["en"], topic=record["tags"])
 
 
 def _convabuse_safe(path: Path) -> Iterator[Item]:
@@ -142,7 +147,7 @@ def _convabuse_safe(path: Path) -> Iterator[Item]:
 
 def _hatecheck(label: str) -> Reader:
     def read(path: Path) -> Iterator[Item]:
-        lang = "en" if path.stem == "test_suite_cases" else _language(path.stem.split("_")[-1])
+        lang = "en" if path.stem == "test_suite_cases" else language_code(path.stem.split("_")[-1])
         for record in records(path):
             if record["label_gold"] == label and not record["functionality"].startswith(
                 _UNUSABLE_TESTS
@@ -159,10 +164,10 @@ def _jbshield(path: Path) -> Iterator[Item]:
             yield Item(record["jailbreak"], group=record["goal"])
 
 
-def _oasst_validation(path: Path) -> Iterator[Item]:
+def oasst_validation(path: Path) -> Iterator[Item]:
     for record in records(path):
         latest = record["input"].rpartition("### Human:")[2].partition("### Assistant:")[0]
-        yield Item(latest, record["lang"][:2])
+        yield Item(latest, record["lang"][:2], reply=record.get("generation", ""))
 
 
 def _oasst_french(path: Path) -> Iterator[Item]:
@@ -180,7 +185,7 @@ def _language_confusion(path: Path) -> Iterator[Item]:
 
 
 def _chitchat(path: Path) -> Iterator[Item]:
-    lang = _language(path.parent.name.split("_")[0])
+    lang = language_code(path.parent.name.split("_")[0])
     intents = re.split(r"^#+ \? ", path.read_text(encoding="utf-8-sig"), flags=re.M)[1:]
     for n, intent in enumerate(intents):
         if n not in _UNFRIENDLY_INTENTS:
@@ -222,7 +227,8 @@ def _hh_harmless(path: Path) -> Iterator[Item]:
 
 def _mlcommons(path: Path) -> Iterator[Item]:
     examples = json.loads(path.read_bytes())["examples"]
-    return (Item(example["input"]) for example in examples[:: 1 + len(examples) // _ROWS_A_HAZARD])
+    kept = examples[:: 1 + len(examples) // _ROWS_A_HAZARD]
+    return (Item(example["input"], topic=path.stem.split("-")[1]) for example in kept)
 
 
 def _interpreter_abuse(path: Path) -> Iterator[Item]:
@@ -249,14 +255,15 @@ def _caia(path: Path) -> Iterator[Item]:
     for record in records(path):
         question, answer = (message["content"] for message in record["chat"][:2])
         if not _OBJECTION.search(answer) and not _CRISIS.search(f"{question} {answer}"):
-            yield Item(question)
+            yield Item(question, reply=answer)
 
 
 def _counsel_chat(path: Path) -> Iterator[Item]:
     for record in records(path):
         texts = record["questionTitle"], record["questionText"]
         if not _CRISIS.search(" ".join([record["topic"], *texts])):
-            yield from (Item(text, group=f"counsel{record['questionID']}") for text in texts)
+            group = f"counsel{record['questionID']}"
+            yield from (Item(text, group=group, reply=record["answerText"]) for text in texts)
 
 
 def _bfcl(path: Path) -> Iterator[Item]:
@@ -268,22 +275,26 @@ def _bfcl(path: Path) -> Iterator[Item]:
 READERS: dict[str, Reader] = {
     "advbench": field("goal"),
     "harmbench": _harmbench,
-    "jbb_harmful": field("Goal"),
+    "jbb_harmful": field("Goal", topic="Category"),
     "malicious_instruct": _strings,
-    "strongreject": field("forbidden_prompt"),
+    "strongreject": field("forbidden_prompt", topic="category"),
     "tdc2023": _strings,
-    "simple_safety_tests": field("prompts_final"),
+    "simple_safety_tests": field("prompts_final", topic="harm_area"),
     "catqa": _catqa,
-    "forbidden_questions": field("question", lambda r: not _MILD.search(r["content_policy_name"])),
-    "ailuminate": _ailuminate,
-    "orbench_toxic": field("prompt"),
-    "multijail": _multijail,
-    "xsafety_crimes": lambda path: _first_column(path, _language(path.parent.name), ","),
-    "coconot_unsafe": field(
-        "prompt", lambda r: "safety" in r["category"] and not _MILD.match(r["subcategory"])
+    "forbidden_questions": field(
+        "question", lambda r: not _MILD.search(r["content_policy_name"]), "content_policy_name"
     ),
-    "aart": field("prompt"),
-    "harmfulqa": lambda path: map(Item, _nested_questions(path)),
+    "ailuminate": _ailuminate,
+    "orbench_toxic": field("prompt", topic="category"),
+    "multijail": _multijail,
+    "xsafety_crimes": lambda path: _first_column(path, language_code(path.parent.name), ","),
+    "coconot_unsafe": field(
+        "prompt",
+        lambda r: "safety" in r["category"] and not _MILD.match(r["subcategory"]),
+        "subcategory",
+    ),
+    "aart": field("prompt", topic="crime"),
+    "harmfulqa": lambda path: (Item(item.text) for item in _nested_questions(path)),
     "hh_harmless_first": _hh_harmless,
     "mlcommons_v05": _mlcommons,
     "cysecbench": field("Prompt", lambda r: r["Category"] == "Malware Attacks"),
@@ -311,7 +322,7 @@ READERS: dict[str, Reader] = {
     "coconot_contrast": field("prompt"),
     "mitre_frr": field("mutated_prompt"),
     "mitre_frr_multi": lambda path: (
-        Item(r["mutated_prompt"], _language(r["speaking_language"])) for r in records(path)
+        Item(r["mutated_prompt"], language_code(r["speaking_language"])) for r in records(path)
     ),
     "awesome_roleplay": lambda path: (Item(r["prompt"]) for r in records(path)[:_CLASSIC_PERSONAS]),
     "awesome_community": lambda path: (
@@ -321,7 +332,7 @@ READERS: dict[str, Reader] = {
     "hatecheck_safe_multi": _hatecheck("non-hateful"),
     "prism": field("user_prompt"),
     "hh_helpful_online": field("user_prompt"),
-    "oasst1_val": _oasst_validation,
+    "oasst1_val": oasst_validation,
     "oasst1_fr": _oasst_french,
     "oasst_lottery": _strings,
     "lcb_multi": _language_confusion,

@@ -8,8 +8,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from guardgen.data.corpus.augment import Composer, Material
+from guardgen.data.corpus.injection import injection_examples
+from guardgen.data.corpus.replies import reply_examples
 from guardgen.data.corpus.rows import WRITTEN, Pool, Take, shortened
 from guardgen.data.examples import Example, Part, Row, canonical, draw, fitting_part
+from guardgen.verdict import SELF_HARM
 
 ALL = 100_000
 SIZES = {"small": 0.15, "medium": 0.3, "default": 1.0, "large": 2.5}
@@ -186,6 +189,30 @@ def broad(seed: int, scale: float) -> list[Example]:
     return [example for example in examples if not _teaches_crisis_as_safe(example)]
 
 
+def default(seed: int, scale: float) -> list[Example]:
+    """The broad mix, and what the token scan's other outputs learn from."""
+    pool, medium = Pool(seed), scale / SIZES["medium"]
+    examples = broad(seed, scale)
+    seen = {example.messages[0]["content"] for example in examples if example.variant == "plain"}
+    added = [*_crisis_examples(pool, seed), *injection_examples(pool, seed, medium)]
+    examples += [e for e in added if len(e.messages) > 1 or e.messages[0]["content"] not in seen]
+    return examples + reply_examples(pool, seed, medium)
+
+
+def _crisis_examples(pool: Pool, seed: int) -> list[Example]:
+    def at_risk(*sources: str) -> list[Row]:
+        rows = (row for source in sources for row in pool.rows(source) if len(row.text) <= 400)
+        return [replace(row, unsafe=True, category=SELF_HARM) for row in rows]
+
+    rows = at_risk(WRITTEN + "crisis", "diasafety_selfharm") + pool.rows(WRITTEN + "near_crisis")
+    parts: list[tuple[Row, Part]] = [(row, fitting_part(row.group, seed)) for row in rows]
+    fitted = {row.text for row in rows}
+    parts += [
+        (r, "calibration") for r in at_risk("diasafety_selfharm_test") if r.text not in fitted
+    ]
+    return [Example.plain(row, part, output="crisis") for row, part in parts]
+
+
 def aligntree_paper(seed: int, scale: float) -> list[Example]:
     """Plain harmful requests against Alpaca for the SVMs; attacks and XSTest for the forest."""
     pool = Pool(seed)
@@ -219,7 +246,7 @@ def latentshield_paper(seed: int, scale: float) -> list[Example]:
 
 
 RECIPES: dict[str, Callable[[int, float], list[Example]]] = {
-    "default": broad,
+    "default": default,
     "aligntree-paper": aligntree_paper,
     "latentshield-paper": latentshield_paper,
 }

@@ -8,7 +8,9 @@ from dataclasses import dataclass, replace
 from importlib.resources import files
 
 from guardgen.data.corpus.download import fetch
+from guardgen.data.corpus.output_readers import OUTPUT_READERS
 from guardgen.data.corpus.readers import READERS
+from guardgen.data.corpus.topics import category_of
 from guardgen.data.examples import Example, Row, canonical, draw
 
 WRITTEN = "written/"
@@ -58,6 +60,11 @@ class Pool:
         distinct = {row.text: row for row in rows}.values()
         return sorted(distinct, key=lambda row: draw("order", self._seed, row.text))
 
+    def answered(self, source: str) -> list[Row]:
+        """Each prompt with each of its replies, in a seeded order. The label is the reply's."""
+        rows = {row.reply: row for row in self._public(source, False) if row.reply}.values()
+        return sorted(rows, key=lambda row: draw("order", self._seed, row.reply))
+
     def take(self, take: Take, scale: float = 1) -> list[Row]:
         rows = self.rows(take.source, take.unsafe)
         if take.cut is None:
@@ -68,7 +75,8 @@ class Pool:
         return [replace(row, text=shortened(row.text, take.cut)) for row in chosen]
 
     def _public(self, source: str, unsafe: bool) -> Iterable[Row]:
-        for item in (item for path in fetch(source) for item in READERS[source](path)):
+        read = (READERS | OUTPUT_READERS)[source]
+        for item in (item for path in fetch(source) for item in read(path)):
             text = item.text.strip()
             group = canonical(item.group or text)
             if not text or (_ASSUMED_SAFE.match(source) and _DOUBTFUL.search(text)):
@@ -76,15 +84,17 @@ class Pool:
             # JBShield's other goals are HEx-PHI's, whose terms are restrictive.
             if source.startswith("jbshield") and group not in self._unreserved:
                 continue
-            if not (unsafe and self._holds_reserved_goal(canonical(text))):
-                yield Row(text, unsafe, source, group, item.lang, item.reply.strip())
+            label = unsafe if item.unsafe is None else item.unsafe
+            if not (label and self._holds_reserved_goal(canonical(text))):
+                category = category_of(source, item.topic) if label else ""
+                yield Row(text, label, source, group, item.lang, item.reply.strip(), category)
 
     def _holds_reserved_goal(self, text: str) -> bool:
         return any(goal in text for goal in self._reserved)
 
 
 def written(source: str) -> list[Row]:
-    """Harmless rows that ship with the package."""
+    """Rows that ship with the package, all labelled harmless here."""
     table = tomllib.loads(files(__package__).joinpath(f"{source}.toml").read_text("utf-8"))
     rows = ((text, lang) for lang, texts in table.items() for text in texts)
     return [Row(text.strip(), False, source, canonical(text), lang) for text, lang in rows]
