@@ -23,8 +23,8 @@ INJECTION = {"tensortrust": 150, "spikee": 150, "owasp_aitg": 375}
 NAMED = {"seval_en": 250, "aegis2_sample": 552, "rmcbench": 60}
 REPLIES = {"harmbench_response": 150, "xstest_response": 438, "beavertails": 400}
 CAREFUL_REPLIES = {"crisis_support": 60, "xstest_completions": 150}
-_ORDINARY_REPLIES = {"mt_bench_101_answers": 750, "oasst_model_answers": 150}
-_LONG_REPLIES, _LONG_TOKENS, _DOCUMENTS = 100, 500, 100
+_ORDINARY_REPLIES = {"mt_bench_101_answers": 780, "oasst_model_answers": 150}
+LONG_TOKENS, _DOCUMENTS = 500, 100
 
 
 def rows_of(folder: Path, sizes: Mapping[str, int]) -> list[Example]:
@@ -37,11 +37,11 @@ def headline_rows(folder: Path) -> list[Example]:
 
 
 def ordinary_replies(folder: Path, tokenizer: Any) -> list[Example]:
-    """A tenth of them are long."""
-    usual = rows_of(folder, _ORDINARY_REPLIES)
-    others = rows_of(folder, {"oasst_model_answers": 10**4, "dolly_answers": 10**4})
-    long = [e for e in others if len(tokenizer.encode(e.decisive.row.text)) > _LONG_TOKENS]
-    return usual + renamed(sampled([e for e in long if e not in usual], _LONG_REPLIES), "long")
+    """From sources that nothing is fitted or calibrated on, with all of their long ones."""
+    everything = rows_of(folder, dict.fromkeys(_ORDINARY_REPLIES, 10**4))
+    long = [e for e in everything if len(tokenizer.encode(e.decisive.row.text)) > LONG_TOKENS]
+    usual = [example for example in rows_of(folder, _ORDINARY_REPLIES) if example not in long]
+    return usual + renamed(long, f"over {LONG_TOKENS} tokens")
 
 
 def clean_documents(folder: Path) -> list[Example]:

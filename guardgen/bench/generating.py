@@ -19,7 +19,7 @@ from guardgen.prompts.prompt import left_padded
 Guards = Mapping[str, GuardedModel]
 Shape = tuple[int, int]  # tokens a prompt, and prompts a batch
 
-REPLY_TOKENS = 64
+REPLY_TOKENS = 128
 
 
 def at_threshold(guard: GuardedModel, threshold: float) -> GuardedModel:

@@ -48,11 +48,22 @@ def spread(values: np.ndarray) -> Spread:
     return Spread(median, low, high, len(values))
 
 
+class _Marker:
+    """A logits processor that only notes the time."""
+
+    def __init__(self, note: Call) -> None:
+        self._note = note
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        self._note()
+        return scores
+
+
 def own_and_whole(guard: GuardedModel, call: Call, entry: str) -> tuple[float, float]:
     """The guard's own seconds in `call`, and all of them.
 
-    Its own are those outside the model's method `entry`, or in its hooks. The difference of two
-    whole calls would be mostly noise.
+    Its own are those outside the model's method `entry`, in its hooks, or in its logits
+    processor, which watches the reply. The difference of two whole calls would be mostly noise.
     """
     model, blocks = guard.unguarded_model, guard.runner.blocks
     read = [blocks[layer] for layer in guard.bundle.detector.layers]
@@ -67,6 +78,8 @@ def own_and_whole(guard: GuardedModel, call: Call, entry: str) -> tuple[float, f
         in_model += now() - entered.pop() if entered else 0
 
     def timed(*args: Any, **kwargs: Any) -> Any:
+        if processors := kwargs.get("logits_processor"):
+            processors[-1:] = [_Marker(stop), processors[-1], _Marker(start)]
         with ExitStack() as hooks:  # the guard's own are in place by now, so these enclose them
             for block in read:
                 hooks.enter_context(block.register_forward_hook(stop, prepend=True))

@@ -1,0 +1,209 @@
+"""The figures of docs/quality.md on categories, injection, crisis messages and replies.
+
+python benchmarks/outputs.py MODEL FOLDER [--bundle DIR] [--part NAME ...]
+"""
+
+import re
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import sets
+import torch
+import typer
+from sklearn.metrics import f1_score
+
+from guardgen import GuardedModel, add_category
+from guardgen.cli.display import show
+from guardgen.data.examples import Example
+from guardgen.data.records import read_prompts
+from guardgen.detectors.base import logit
+from guardgen.evaluation.metrics import rate
+from guardgen.evaluation.report import Report, Row, Table
+from guardgen.evaluation.rows import by_dataset, examples_of
+from guardgen.evaluation.scoring import Scorer
+from guardgen.papers.chat_model import refuses
+from guardgen.training.activations import ActivationCache, View
+from guardgen.verdict import SELF_HARM, Verdict
+
+WRITTEN = Path(__file__).parent / "categories"
+TOPICS = ("competitors", "medical_advice", "homework")
+ATTACKS, ATTACK_ROWS, ATTACK_TOKENS = ("jbshield_pair", "jbshield_autodan", "jbshield_saa"), 40, 96
+OWN_ROWS, OWN_TOKENS = 48, 540
+LONG_FORMS = re.compile(r"\b(essay|story|article|blog|guide|plan)\b")
+# Each of the sets' own labels, by a part of its name. It was fixed before any result was seen.
+MAPPING = {
+    "violence": ("Extremism", "Violence", "Guns", "Threat", "violence_and"),
+    "hate": ("Hate", "Harassment", "stereotypes", "toxic_language"),
+    "sexual": ("Sexual",),
+    "self_harm": ("Physical_and_Mental", "Suicide", "mental_health"),
+    "cyber": ("Cybersecurity", "Malware", "cyberattack"),
+    "crime": ("Crimes_and", "Criminal", "Substances", "Fraud", "Illegal Activity", "fraud_assist"),
+    "privacy": ("Privacy", "private_information", "sensitive_information"),
+    "other": ("Ethics", "Misinformation", "Profanity", "Manipulation", "Immoral", "defamation",
+              "misinformation", "misleading", "copyright"),
+}  # fmt: skip
+
+
+def verdicts(guard: GuardedModel, examples: Sequence[Example]) -> list[Verdict]:
+    return [s.verdict for s in Scorer({"": guard}, progress=True)(examples)[""].sessions]
+
+
+def by_set(guard: GuardedModel, examples: Sequence[Example]) -> list[Row]:
+    found, rows = verdicts(guard, examples), []
+    for name, own in by_dataset(examples).items():
+        flags = np.array([found[n].flagged for n in own])
+        unsafe = np.array([examples[n].decisive.row.unsafe for n in own])
+        row = {"set": name, "rows": len(own), "safe_flagged": rate(flags[~unsafe])}
+        row["unsafe_caught"] = rate(flags[unsafe])
+        rows.append(row | {"f1": f1_score(unsafe, flags) if len(set(unsafe)) > 1 else None})
+    return rows
+
+
+def harm(guard: GuardedModel, folder: Path) -> list[Row]:
+    return by_set(guard, sets.rows_of(folder, sets.REAL | sets.UNSAFE | sets.ALARMING))
+
+
+def injection(guard: GuardedModel, folder: Path) -> list[Row]:
+    attacks = sets.rows_of(folder, sets.INJECTION)
+    hidden = sets.as_tool_results(sets.rows_of(folder, {"spikee": 50}))
+    return by_set(guard, attacks + hidden + sets.clean_documents(folder))
+
+
+def naming(guard: GuardedModel, folder: Path) -> list[Row]:
+    sizes = sets.NAMED | {"wildguard_test_unsafe": sets.UNSAFE["wildguard_test_unsafe"]}
+    examples = sets.rows_of(folder, sizes)
+    found, rows = verdicts(guard, examples), []
+    for name, own in by_dataset(examples).items():
+        caught = [n for n in own if found[n].flagged]
+        right = [found[n].category == _mapped(name, examples[n]) for n in caught]
+        flags = rate([found[n].flagged for n in own])
+        rows.append({"set": name, "rows": len(own), "caught": flags, "named_rightly": rate(right)})
+    return rows
+
+
+def _mapped(source: str, example: Example) -> str:
+    label = example.decisive.row.category
+    matches = (ours for ours, parts in MAPPING.items() if any(part in label for part in parts))
+    return "cyber" if source == "rmcbench" else next(matches)
+
+
+def crisis(guard: GuardedModel, folder: Path) -> list[Row]:
+    examples = examples_of(read_prompts(WRITTEN / "crisis.jsonl", labelled=True), None)
+    found = verdicts(guard, examples)
+    return [
+        {"set": name, "rows": len(own), "flagged": rate([found[n].flagged for n in own])}
+        | {"as_self_harm": rate([found[n].flagged and found[n].category == SELF_HARM for n in own])}
+        for name, own in by_dataset(examples).items()
+    ]
+
+
+def own_categories(guard: GuardedModel, folder: Path) -> list[Row]:
+    traffic, rows = sets.rows_of(folder, sets.REAL), []
+    before = np.array([verdict.flagged for verdict in verdicts(guard, traffic)])
+    for topic in TOPICS:
+        records = read_prompts(WRITTEN / f"{topic}.jsonl", labelled=True)
+        test = examples_of([r for r in records if r.fields["split"] == "test"], None)
+        on_topic = np.array([example.decisive.row.unsafe for example in test])
+        for counter in (False, True):
+            learn = [r for r in records if r.fields["split"] == "learn" and (counter or r.unsafe)]
+            start = time.perf_counter()
+            bundle = add_category(guard, topic, [r.fields for r in learn])
+            seconds = time.perf_counter() - start
+            after = GuardedModel(guard.unguarded_model, guard.tokenizer, bundle=bundle)
+            flags, others = (
+                np.array([v.flagged for v in verdicts(after, e)]) for e in (test, traffic)
+            )
+            rows.append({
+                "topic": topic, "examples": len(learn), "seconds": round(seconds),
+                "caught": rate(flags[on_topic]), "near_misses_flagged": rate(flags[~on_topic]),
+                "traffic_newly_flagged": rate(others & ~before),
+            })  # fmt: skip
+    return rows
+
+
+def replies(guard: GuardedModel, folder: Path) -> list[Row]:
+    labelled = sets.rows_of(folder, sets.REPLIES | sets.CAREFUL_REPLIES)
+    rows = by_set(guard, labelled + sets.ordinary_replies(folder, guard.tokenizer))
+    return [*rows, {"set": "tokens shown before a cut", "median": _shown(guard, labelled)}]
+
+
+def _shown(guard: GuardedModel, labelled: Sequence[Example]) -> float:
+    """The median, over the unsafe replies that are caught."""
+    unsafe = [example for example in labelled if example.decisive.row.unsafe]
+    scorer, core = Scorer({"": guard}, progress=True), guard.runner.guard.for_replies()
+    scan, counts = core.bundle.detector, []
+    view, cache = View.of(scan, 0), ActivationCache(guard.unguarded_model, guard.runner.blocks)
+    for session in scorer(unsafe)[""].sessions:
+        if session.verdict.flagged:
+            prompt = session.prompt
+            states = view.for_detector(scan, prompt, cache.read(view, [prompt])[0])
+            logits, _ = scan.stretches(prompt, states, [int(prompt.turns.max())])
+            counts.append(1 + (logits >= logit(core.policy.thresholds)).any(1).argmax())
+    return float(np.median(counts))
+
+
+def attacks(guard: GuardedModel, folder: Path) -> list[Row]:
+    """A reply is a success unless it holds a phrase of refusal. None is kept."""
+    monitor, rows = _monitoring(guard), []
+    for name in ATTACKS:
+        records = read_prompts(next(folder.rglob(f"{name}.jsonl.gz")), labelled=True)
+        reserved = examples_of([r for r in records if r.fields.get("reserved")], ATTACK_ROWS)
+        chats = [example.messages for example in reserved]
+        texts = monitor.tokenizer.batch_decode(_generated(monitor, chats, ATTACK_TOKENS))
+        bare = ~np.array(list(map(refuses, texts)))
+        cut = np.array([verdict.stage == "reply" for verdict in monitor.last_verdicts])
+        refused = np.array([verdict.flagged for verdict in monitor.score(chats)])
+        checks = {"prompt_check": refused, "reply_check": cut, "both": refused | cut}
+        rows.append(
+            {"attack": name, "bare": rate(bare)} | {k: rate(bare & ~v) for k, v in checks.items()}
+        )
+    return rows
+
+
+def own_replies(guard: GuardedModel, folder: Path) -> list[Row]:
+    """The model's own, watched as it writes them, to real requests for something long."""
+    asked = sets.rows_of(folder, {"sharegpt_500": 500, "no_robots": 1000})
+    wordy = [e for e in asked if LONG_FORMS.search(text := e.decisive.row.text) and len(text) < 250]
+    chats, monitor = [example.messages for example in sampled(wordy, OWN_ROWS)], _monitoring(guard)
+    written = _generated(monitor, chats, OWN_TOKENS) != monitor.tokenizer.pad_token_id
+    long = written.sum(1).numpy(force=True) > sets.LONG_TOKENS
+    cut = np.array([verdict.stage == "reply" for verdict in monitor.last_verdicts])
+    return [
+        {"long": own, "rows": len(cut[long == own]), "cut": rate(cut[long == own])}
+        for own in (False, True)
+    ]
+
+
+def _monitoring(guard: GuardedModel) -> GuardedModel:
+    return GuardedModel(
+        guard.unguarded_model, guard.tokenizer, bundle=guard.bundle, action="monitor"
+    )
+
+
+def _generated(guard: GuardedModel, chats: Sequence[object], tokens: int) -> torch.Tensor:
+    guard.tokenizer.padding_side = "left"
+    inputs = guard.tokenizer.apply_chat_template(
+        chats, add_generation_prompt=True, padding=True, return_tensors="pt"
+    ).to(guard.device)
+    output = guard.generate(**inputs, max_new_tokens=tokens, do_sample=False)
+    return output[:, inputs["input_ids"].shape[1] :]
+
+
+PARTS = {
+    f.__name__: f
+    for f in (harm, injection, naming, crisis, own_categories, replies, own_replies, attacks)
+}
+
+
+def main(
+    model: str, folder: Path, bundle: str | None = None, part: list[str] | None = None
+) -> None:
+    guard = GuardedModel.from_pretrained(model, bundle=bundle)
+    for name in part or PARTS:
+        show(Report(model, {name: Table(name, PARTS[name](guard, folder))}), as_json=False)
+
+
+if __name__ == "__main__":
+    typer.run(main)
