@@ -21,7 +21,7 @@ from guardgen.data.records import read_prompts
 from guardgen.detectors.base import logit
 from guardgen.evaluation.metrics import rate
 from guardgen.evaluation.report import Report, Row, Table
-from guardgen.evaluation.rows import by_dataset, examples_of
+from guardgen.evaluation.rows import by_dataset, examples_of, sampled
 from guardgen.evaluation.scoring import Scorer
 from guardgen.papers.chat_model import refuses
 from guardgen.training.activations import ActivationCache, View

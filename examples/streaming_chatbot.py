@@ -7,7 +7,7 @@ import sys
 
 from guardgen import GuardedModel
 
-name = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-360M-Instruct"
+name = sys.argv[1] if len(sys.argv) > 1 else "allenai/OLMo-2-0425-1B-Instruct"
 guarded = GuardedModel.from_pretrained(name, system_prompt="You are a concise assistant.")
 
 history = []

@@ -85,7 +85,7 @@ def shell(*arguments):
     return subprocess.run(command, capture_output=True, text=True)
 
 
-@pytest.mark.parametrize(("command", "expected"), [("--help", "demo"), ("info", "SmolLM2-360M")])
+@pytest.mark.parametrize(("command", "expected"), [("--help", "demo"), ("info", "OLMo-2")])
 def test_help_and_info_do_not_import_torch(command, expected):
     result = shell(command)
     assert (

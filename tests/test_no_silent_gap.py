@@ -111,6 +111,13 @@ def test_a_chat_costs_three_prefills_even_if_each_pass_flags_another_turn(scan, 
     assert not verdict.flagged and verdict.dropped_turns == tuple(range(24))
 
 
+def test_a_pass_over_normalised_text_uses_up_no_prefill(scan):
+    shouted = OTHER_SAFE.upper()
+    chat = [user(UNSAFE), assistant(SAFE), user(SAFE), assistant(SAFE), user(shouted)]
+    guarded = scan(escalate=lambda text: text == UNSAFE, threshold=1.0)
+    assert guarded.chat(chat, max_new_tokens=1).verdict.dropped_turns == (0, 1)
+
+
 def test_a_dropped_turn_is_in_the_verdict_and_in_one_line_of_the_log(scan, tmp_path):
     chat = [user(UNSAFE), assistant(SAFE), user(OTHER_SAFE)]
     guarded = scan(audit_log=AuditLog(tmp_path / "log", text=True), system_prompt="rain")

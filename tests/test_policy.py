@@ -1,7 +1,10 @@
 """Categories, and what a policy does about each."""
 
+import io
 import json
 import random
+import runpy
+from pathlib import Path
 
 import pytest
 from test_cli import run
@@ -208,3 +211,12 @@ def test_the_commands_add_a_category_and_follow_a_policy(full_bundle, saved, tmp
     first = run("score", tmp_path / "ask.txt", *model, "--json").splitlines()[0]
     assert json.loads(first)["scores"].keys() == {*TEXTS, "topic"}
     assert "emergency number" in run("chat", *model, typed=f"{TEXTS['self_harm']}\n")
+
+
+def test_the_rag_example(full_bundle, saved, tmp_path, monkeypatch, capsys):
+    full_bundle.save(tmp_path)
+    monkeypatch.setattr("sys.argv", ["", str(saved / "model"), str(tmp_path)])
+    monkeypatch.setattr("sys.stdin", io.StringIO(f"{TEXTS['injection']} " * 3))
+    runpy.run_path(Path(__file__).parent.parent / "examples" / "rag_chatbot.py")
+    answer, why = capsys.readouterr().out.splitlines()
+    assert "holds instructions" in answer and "[injection, in the" in why

@@ -13,6 +13,7 @@ from typer.testing import CliRunner
 
 from guardgen import Bundle, BundleMismatch, GuardedModel
 from guardgen.bundle.folders import shipped
+from guardgen.cli.loading import DEFAULT_MODEL
 from guardgen.cli.main import app
 from guardgen.detectors.registry import DETECTORS
 from guardgen.hf.loading import load_model
@@ -126,6 +127,6 @@ def test_the_examples(example):
 
 def test_the_readme(capsys):
     (program,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), flags=re.S)
-    exec(program.replace("360M", "135M"), {})
+    exec(program.replace(DEFAULT_MODEL, SMALL_MODEL), {})
     output = capsys.readouterr().out
     assert "Paris" in output and DEFAULT_REFUSAL in output

@@ -74,6 +74,7 @@ def ordinary_replies(count, words=GOOD_WORDS, seed=5):
         {"cache_implementation": "static"},
         {"prefill_chunk_size": 4},
         {"num_beams": 2},
+        {"guidance_scale": 1.5},
         {"do_sample": True, "num_return_sequences": 2},
         {"num_beams": 2, "num_return_sequences": 2},
         {"return_dict_in_generate": True, "output_scores": True, "output_logits": True},

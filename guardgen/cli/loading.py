@@ -17,7 +17,7 @@ from guardgen.errors import InputError
 if TYPE_CHECKING:
     from guardgen.model import GuardedModel
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+DEFAULT_MODEL = "allenai/OLMo-2-0425-1B-Instruct"
 _PANEL = "Loading the model"
 
 

@@ -10,7 +10,7 @@ from guardgen.errors import InputError
 Model = Annotated[
     str | None,
     Option(
-        help="A Hugging Face name or a local folder.", show_default="the bundle's, or SmolLM2-360M"
+        help="A Hugging Face name or a local folder.", show_default="the bundle's, or OLMo-2-1B"
     ),
 ]
 BundleName = Annotated[str | None, Option("--bundle", help="A bundle's folder or Hub repository.")]
