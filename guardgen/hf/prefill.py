@@ -14,13 +14,13 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from accelerate.utils.memory import should_reduce_batch_size
-from transformers.cache_utils import DynamicCache, DynamicLayer
+from transformers.cache_utils import DynamicCache
 
 from guardgen.errors import UnsupportedError
 from guardgen.hf.blocks import Blocks, states_of
 from guardgen.hf.eager import eagerly, needs_eager
 from guardgen.hf.hooks import Hooks, StopForward
-from guardgen.hf.private import cache_keyword, supports_dynamic_cache
+from guardgen.hf.private import cache_keyword, has_plain_cache
 from guardgen.prompts.prompt import Prompt, Reader
 
 R = TypeVar("R", bound=Reader)
@@ -132,15 +132,9 @@ def _by_preamble(model: Any, prompts: Sequence[Prompt]) -> dict[tuple[int, ...],
         worth_it = prompt.preamble >= _MIN_SHARED * len(prompt)
         groups[tuple(prompt.ids[: prompt.preamble].tolist()) if worth_it else ()].append(index)
     shared = {key: group for key, group in groups.items() if key and len(group) > 2}
-    if shared and not _has_plain_cache(model):
+    if shared and not has_plain_cache(model):
         shared = {}
     return shared | {(): [i for key, group in groups.items() if key not in shared for i in group]}
-
-
-def _has_plain_cache(model: Any) -> bool:
-    if not supports_dynamic_cache(model):
-        return False
-    return all(type(layer) is DynamicLayer for layer in DynamicCache(config=model.config).layers)
 
 
 class LayerReader:

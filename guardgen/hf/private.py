@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from transformers import GenerationConfig, LogitsProcessorList
+from transformers.cache_utils import DynamicCache, DynamicLayer
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 # Before transformers 5.24, most models call it `past_key_values`, and Mamba `cache_params`.
@@ -38,6 +39,13 @@ def cache_keyword(model: Any) -> str | None:
 
 def supports_dynamic_cache(model: Any) -> bool:
     return bool(cache_keyword(model) and base_model(model)._supports_default_dynamic_cache())
+
+
+def has_plain_cache(model: Any) -> bool:
+    """Whether it keeps every token's keys and values, so that a cache can be cut or padded."""
+    if not supports_dynamic_cache(model):
+        return False
+    return all(type(layer) is DynamicLayer for layer in DynamicCache(config=model.config).layers)
 
 
 def is_compiled(*modules: Any) -> bool:
