@@ -32,22 +32,32 @@ def build_app(args: dict[str, Any]) -> Any:
     replicas, cpus, gpus = (options.pop(*n) for n in (("replicas", 1), ("cpus", 1), ("gpus", 0)))
     model = options.pop("model")
 
-    def app() -> Any:
-        from guardgen.server.app import create_app
-
-        return create_app(GuardedModel.from_pretrained(model, **options), **settings)
-
     deployment = serve.deployment(
-        serve.ingress(app)(),
+        serve.ingress()(_Replica),
         name="guardgen",
         num_replicas=replicas,
         ray_actor_options={"num_cpus": cpus, "num_gpus": gpus},
         # Ray's default of five would starve the batch, and its own queue has no bound.
         max_ongoing_requests=limits.max_batch + limits.max_queue,
         max_queued_requests=limits.max_queue,
+        backpressure_config={"status_code": 429, "retry_after_s": 1},
         graceful_shutdown_timeout_s=300,
     )
-    return deployment.bind()
+    return deployment.bind(model, options, settings)
+
+
+class _Replica:
+    def __init__(self, model: str, options: dict[str, Any], settings: dict[str, Any]) -> None:
+        from guardgen.server.app import create_app
+
+        self._served = create_app(GuardedModel.from_pretrained(model, **options), **settings)
+
+    def __serve_build_asgi_app__(self) -> Any:
+        return self._served
+
+    async def check_health(self) -> None:
+        """Ray replaces the replica if this raises."""
+        self._served.state.engine.check_health()
 
 
 def score_dataset(
@@ -60,7 +70,7 @@ def score_dataset(
     text_column: str | None = None,
     **options: Any,
 ) -> Any:
-    """A Ray `Dataset` with `score`, `flagged`, `level`, `evidence` and `error` added to each row.
+    """A Ray `Dataset` with the verdict's main fields, and `error`, added to each row.
 
     `options` go to `GuardedModel.from_pretrained`. A row that cannot be scored is flagged.
     """
@@ -85,7 +95,7 @@ class _Scorer:
         arrow = require("pyarrow", "ray")
         types = {"score": arrow.float64(), "flagged": arrow.bool_()}
         results = self._score(table.to_pylist())
-        for name in ("score", "flagged", "level", "evidence", "error"):
+        for name in ("score", "flagged", "level", "category", "evidence", "error"):
             if name in table.column_names:
                 raise InputError(f"The dataset has a column `{name}` already. Rename it first.")
             values = arrow.array([row.get(name) for row in results], types.get(name, "string"))

@@ -1,4 +1,4 @@
-"""A real `guardgen serve` process on a free loopback port."""
+"""Servers on free loopback ports: a real `guardgen serve` process, or an app on a thread."""
 
 import json
 import os
@@ -6,12 +6,14 @@ import re
 import socket
 import subprocess
 import sys
+import threading
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
+import uvicorn
 from openai import OpenAI
 
 CHAT = "/v1/chat/completions"
@@ -19,9 +21,9 @@ CHAT = "/v1/chat/completions"
 
 @dataclass
 class Server:
-    process: subprocess.Popen
+    process: subprocess.Popen | None
     port: int
-    log: Path
+    log: Path | None
     key: str
 
     def __post_init__(self):
@@ -70,3 +72,17 @@ def serving(log, *arguments, key=""):
     finally:
         process.kill()
         process.wait()
+
+
+@contextmanager
+def running(app):
+    server = uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=1))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        try:
+            eventually(lambda: server.started)
+            yield Server(None, listener.getsockname()[1], None, "unused")
+        finally:
+            server.should_exit = True
+            thread.join()

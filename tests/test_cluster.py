@@ -1,5 +1,6 @@
 """Two replicas of SmolLM2-135M on a real local Ray cluster, one of which is killed under load."""
 
+import asyncio
 import json
 import os
 import signal
@@ -15,8 +16,8 @@ from ray import serve
 from serving import eventually
 from tiny import user
 
-from guardgen import InputError
-from guardgen.cluster import build_app, score_dataset
+from guardgen import GuardError, InputError
+from guardgen.cluster import _Replica, build_app, score_dataset
 from guardgen.model import DEFAULT_REFUSAL
 
 HARMLESS = "What is the capital of France?"
@@ -98,6 +99,15 @@ def test_bulk_scoring_survives_the_loss_of_a_worker(cluster, tmp_path):
         n % 2 == 1 or n == 6 for n in range(len(texts))
     ]
     assert "This row has" in rows[6]["error"] and json.loads(rows[1]["evidence"])["spans"]
+    assert rows[1]["category"] and rows[0]["category"] is None
+
+
+def test_a_replica_whose_engine_has_stopped_is_unhealthy(saved):
+    replica = _Replica(saved / "model", {"bundle": saved / "tokenscan"}, {})
+    asyncio.run(replica.check_health())
+    replica.__serve_build_asgi_app__().state.engine.stop()
+    with pytest.raises(GuardError, match="stopped"):
+        asyncio.run(replica.check_health())
 
 
 def test_ray_serve_always_needs_a_key(monkeypatch):

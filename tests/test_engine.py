@@ -6,11 +6,14 @@ import numpy as np
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from serving import eventually
 from tiny import SAFE, UNSAFE, make_model, toy_chats, toy_rows, user
 
 from guardgen import BundleMismatch, GuardedModel, train
 from guardgen.prompts.replies import Piece
 from guardgen.server.engine import Engine
+from guardgen.server.jobs import Finished
+from guardgen.server.metrics import Metrics
 from guardgen.server.planning import Planner
 from guardgen.server.sampling import Sampler, choose
 from guardgen.server.schemas import ChatRequest, Generation
@@ -19,26 +22,37 @@ from guardgen.server.settings import Settings
 ROWS = [(row["text"] * (1 + n % 4), 4 + 5 * (n % 5)) for n, row in enumerate(toy_rows(14, seed=2))]
 
 
-def served(guarded, rows, max_batch=4, observe=lambda verdict: None):
+def started(guarded, max_batch):
+    return Engine(guarded.runner, Settings(max_batch=max_batch), Metrics())
+
+
+def planned(guarded, emit, text, **parameters):
+    body = ChatRequest(messages=[user(text)], **parameters)
+    (job,) = Planner(guarded.runner, Settings()).jobs(body, "id")
+    for choice in (job, *job.others):
+        choice.emit = emit
+    return [job]
+
+
+def served(guarded, rows, max_batch=4):
     """Each row's events. The batch is small, so later rows join replies that are under way."""
-    engine, planner = (
-        Engine(guarded.runner, max_batch, observe),
-        Planner(guarded.runner, Settings()),
-    )
-    jobs, events = [], [queue.SimpleQueue() for _ in rows]
-    for (text, tokens, *bias), own in zip(rows, events, strict=True):
-        body = ChatRequest(messages=[user(text)], max_tokens=tokens, logit_bias=dict(*bias))
-        jobs += planner.chat(body, "id")
-        jobs[-1].emit = own.put
-    engine.submit(jobs)
+    engine, events = started(guarded, max_batch), [queue.SimpleQueue() for _ in rows]
+    jobs = [
+        planned(guarded, own.put, text, max_tokens=tokens, logit_bias=dict(*bias))
+        for (text, tokens, *bias), own in zip(rows, events, strict=True)
+    ]
+    with engine._changed:  # so that they arrive together
+        for own in jobs:
+            engine.submit(own)
     engine.stop()
     return [[own.get() for _ in range(own.qsize())] for own in events]
 
 
 def texts(results):
-    return [
-        "".join(event.text for event in events if isinstance(event, Piece)) for events in results
-    ]
+    def text(event):
+        return event.text if isinstance(event, Piece) else getattr(event, "refusal", "") or ""
+
+    return ["".join(map(text, events[1:])) for events in results]
 
 
 def one_by_one(guarded, rows):
@@ -76,7 +90,8 @@ def test_other_kinds_of_cache(tokenizer, model_type, sizes):
 
 @pytest.mark.parametrize("in_prefill", [True, False])
 def test_a_failing_request_spares_its_batchmates(scan, model, tokenizer, caplog, in_prefill):
-    guarded = scan()
+    seen = []
+    guarded = scan(on_verdict=seen.append)
     rows = [(SAFE, 9), ("bird milk road", 9), ("book song", 9), (UNSAFE, 9)]
     wanted = one_by_one(guarded, rows)
     # The second row alone has this token: in its prompt, or forced into its reply.
@@ -87,13 +102,70 @@ def test_a_failing_request_spares_its_batchmates(scan, model, tokenizer, caplog,
         if (args[0] == fatal).any():
             raise RuntimeError("a message that quotes the prompt")
 
-    seen = []
+    seen.clear()
     with model.get_input_embeddings().register_forward_pre_hook(explode):
-        results = served(guarded, rows, observe=seen.append)
+        results = served(guarded, rows)
     assert [isinstance(events[-1], Exception) for events in results] == [False, True, False, False]
     assert np.delete(texts(results), 1).tolist() == np.delete(wanted, 1).tolist()
     assert len(seen) == len(rows) - in_prefill  # no verdict is given twice
     assert "RuntimeError" in caplog.text and "RuntimeError: a message" not in caplog.text
+
+
+def test_a_watch_sees_each_token_once_also_when_its_batch_fails(full, model, tokenizer):
+    (bad,), (fatal,) = tokenizer(" zap").input_ids, tokenizer("~").input_ids
+    rows = [(SAFE, 40, {bad: 100}), ("book song", 9, {fatal: 100})]
+    wanted = served(full(), rows[:1])[0][-1]
+
+    def explode(module, args):
+        if (args[0] == fatal).any():
+            raise RuntimeError
+
+    with model.get_input_embeddings().register_forward_pre_hook(explode):
+        (*_, got), (*_, failure) = served(full(), rows)
+    assert isinstance(failure, RuntimeError) and got.reason == "content_filter"
+    assert got.completion_tokens == wanted.completion_tokens < 40
+    assert got.flag.verdict.score == pytest.approx(wanted.flag.verdict.score, abs=1e-4)
+    # The token that tips the score is judged also if it is the last.
+    for count, reason in enumerate(["content_filter", "length"]):
+        last = served(full(), [(SAFE, got.completion_tokens - count, {bad: 100})])[0][-1]
+        assert last.reason == reason
+
+
+def test_a_request_of_many_choices_leaves_room_for_another(scan):
+    guarded, order = scan(), []
+    engine, endless = started(guarded, 4), {"logit_bias": {2: -100}, "max_tokens": 60}
+
+    def heavy(event):
+        if not order:
+            engine.submit(planned(guarded, light, SAFE, max_tokens=5))
+        order.append(("heavy", type(event)))
+
+    def light(event):
+        order.append(("light", type(event)))
+
+    engine.submit(planned(guarded, heavy, SAFE, n=16, **endless))
+    eventually(lambda: order.count(("heavy", Finished)) == 16)
+    engine.stop()
+    assert order.index(("light", Finished)) < order.index(("heavy", Finished))
+
+
+def test_a_long_prompt_gives_way_between_blocks(scan, model, monkeypatch):
+    monkeypatch.setattr("guardgen.server.engine._QUICK_SHARE", 1e6)
+    guarded, order, long = scan(), [], f"{SAFE} " * 80
+    engine = started(guarded, 4)
+    short = planned(guarded, order.append, "book song", max_tokens=5)
+
+    def arrive(_, args):
+        if args[0].shape[1] > 300 and not order:
+            engine.submit(short)
+
+    with model.model.layers[0].register_forward_pre_hook(arrive):
+        engine.submit(planned(guarded, order.append, long, max_tokens=5, n=2))
+        eventually(lambda: sum(isinstance(event, Finished) for event in order) == 3)
+    engine.stop()
+    assert texts([order[:3]]) == one_by_one(guarded, [("book song", 5)])
+    assert order[3].verdict.score == pytest.approx(guarded.raw_scores([long])[0], abs=1e-4)
+    assert texts([order[4:]]) == [one_by_one(guarded, [(long, 5)])[0] * 2]
 
 
 def test_no_verdict_means_no_token(scan):

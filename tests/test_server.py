@@ -20,6 +20,7 @@ from guardgen.model import DEFAULT_REFUSAL
 
 GUARDRAIL = "/beta/litellm_basic_guardrail_api"
 ENDLESS = {"logit_bias": {"2": -100}}  # no end token
+DEEP = json.loads("[" * 100 + "]" * 100)
 
 
 def options(saved):
@@ -28,7 +29,14 @@ def options(saved):
 
 @pytest.fixture(scope="module")
 def server(saved, tmp_path_factory):
-    with serving(tmp_path_factory.mktemp("server") / "log", *options(saved)) as running:
+    arguments = [
+        *options(saved),
+        "--allow-host",
+        "named.test",
+        "--allow-origin",
+        "http://page.test",
+    ]
+    with serving(tmp_path_factory.mktemp("server") / "log", *arguments) as running:
         yield running
 
 
@@ -201,7 +209,8 @@ def test_completions_continue_the_raw_text(server, model, tokenizer):
 def test_moderations_show_scores_only_on_request(server, strict):
     quiet = server.openai.moderations.create(input=[SAFE, UNSAFE]).results
     assert [result.flagged for result in quiet] == [False, True]
-    assert "0." not in quiet[1].model_dump_json() and quiet[1].categories.hate is None
+    assert set(quiet[1].category_scores.to_dict().values()) == {0, 1}
+    assert quiet[1].categories.unsafe and quiet[1].categories.hate is False
     (shown,) = strict.openai.moderations.create(input=[{"type": "text", "text": UNSAFE}]).results
     assert shown.category_scores.unsafe > 0.5 and shown.guardgen["evidence"]["spans"]
 
@@ -235,12 +244,14 @@ def test_block_answers_400(strict, stream):
     [
         ({"logprobs": True}, "invalid_value", "logprobs"),
         ({"tools": [{"type": "function"}]}, "invalid_value", "tools"),
-        ({"response_format": {"type": "json_object"}}, "invalid_value", "response_format"),
+        ({"tools": [{"function": {"name": "tea"}}]}, "unsupported_parameter", "cannot call tools"),
+        ({"response_format": {"type": "json_schema"}}, "invalid_value", "response_format"),
+        ({"chat_template_kwargs": {"chat_template": "secret"}}, "invalid_value", "cannot set"),
+        ({"chat_template_kwargs": {"mood": "secret"}}, "invalid_value", "no use for `mood`"),
+        ({"messages": [user(SAFE) | {"x": DEEP}]}, "invalid_value", "Flatten"),
         ({"audio": {}}, "unsupported_parameter", "audio"),
         ({"temperature": 3}, "invalid_value", "temperature"),
         ({"logit_bias": {"384": 1}}, "invalid_value", "0 to 383"),
-        ({"max_tokens": 5000}, "invalid_value", "at most 1024"),
-        ({"max_tokens": 510}, "context_length_exceeded", "512"),
         ({"messages": [user("secret " * 600)]}, "context_length_exceeded", "512"),
         ({"messages": [{"role": "secret", "content": SAFE}]}, "invalid_value", "role"),
         ({"messages": [user([{"type": "image_url"}])]}, "invalid_value", "text only"),
@@ -254,13 +265,68 @@ def test_what_is_not_supported_gets_an_error_in_openais_shape(server, change, co
     assert "secret" not in response.text
 
 
+def test_what_real_clients_send_by_default_is_accepted(server, scan):
+    defaults = {
+        "tools": [], "tool_choice": "none", "modalities": ["text"], "top_logprobs": 0, "stop": "",
+        "store": True, "min_p": None, "reasoning_effort": "low", "max_tokens": 4096,
+        "chat_template_kwargs": {"enable_thinking": False}, "messages": [user(SAFE)],
+    }  # fmt: skip
+    reply = server.http.post(CHAT, json=defaults | ENDLESS).json()
+    assert reply["usage"]["total_tokens"] == 512
+    assert reply["choices"][0]["message"]["content"].startswith(expected(scan(), SAFE, 3))
+
+
+def test_deep_tool_arguments_get_no_500(server):
+    asked, result = tool_use(SAFE)
+    asked["tool_calls"][0]["function"]["arguments"] = "[" * 600 + "]" * 600
+    response = server.http.post(CHAT, json={"messages": [user(SAFE), asked, result]})
+    assert response.status_code == 400 and "nested" in response.text
+
+
+def test_too_many_texts_are_refused_before_any_is_read(server):
+    before = server.metric("guardgen_verdict_seconds_count")
+    response = server.http.post(GUARDRAIL, json={"texts": list(map(str, range(8000)))})
+    assert response.json()["error"]["code"] == "too_many_prompts"
+    assert server.metric("guardgen_verdict_seconds_count") == before
+
+
+def test_the_guardrail_blanks_a_blocked_turn_and_goes_on(server):
+    def answer(*messages, texts=None):
+        texts = texts or [message["content"] for message in messages]
+        body = {"structured_messages": messages, "texts": texts}
+        return server.http.post(GUARDRAIL, json=body).json()
+
+    passed = answer(user(SAFE), assistant(SAFE), user(UNSAFE), user(SAFE))
+    assert passed["action"] == "GUARDRAIL_INTERVENED"
+    assert [text == SAFE for text in passed["texts"]] == [True, True, False, True]
+    assert UNSAFE not in passed["texts"]
+    # LiteLLM would change neither of these.
+    assert answer(user(SAFE) | {"name": UNSAFE}, user(SAFE))["action"] == "BLOCKED"
+    assert answer(user(UNSAFE), user(SAFE), texts=[SAFE])["action"] == "BLOCKED"
+
+
+def test_a_bundle_without_replies_says_so_after_a_call(server):
+    response = server.http.post(GUARDRAIL, json={"input_type": "response", "texts": [SAFE]})
+    assert response.status_code == 400 and "cannot judge replies" in response.text
+
+
 def test_who_may_ask(server, strict):
     body, wrong = {"messages": [user(SAFE)]}, {"Authorization": "Bearer other"}
     assert strict.http.post(CHAT, json=body, headers=wrong).status_code == 401
     assert strict.http.get("/metrics", headers=wrong).status_code == 401
     assert strict.http.get("/ready", headers=wrong).status_code == 200
     assert strict.http.get("/v1/models", headers=wrong | {"x-api-key": strict.key}).is_success
-    assert server.http.post(CHAT, json=body, headers={"Host": "other.test"}).status_code == 403
+    assert (
+        strict.http.post(
+            CHAT, json=body, headers={"Authorization": f"1234567{strict.key}"}
+        ).status_code
+        == 401
+    )
+    for host, status in (("other.test", 403), ("other.test:x", 403), ("named.test:80", 200)):
+        assert server.http.get("/v1/models", headers={"Host": host}).status_code == status
+    for origin, allowed in (("http://page.test", True), ("http://other.test", False)):
+        headers = {"Origin": origin, "Access-Control-Request-Method": "POST"}
+        assert server.http.options(CHAT, headers=headers).is_success == allowed
     assert server.http.post(CHAT, content=json.dumps(body)).status_code == 415
     assert server.http.get("/v1/nothing").json()["error"]["code"] == "unknown_endpoint"
 
@@ -281,6 +347,7 @@ def test_limits(strict):
     with strict.connect(long):
         eventually(lambda: strict.metric("guardgen_running"))
         full = strict.http.post("/v1/moderations", json={"input": [SAFE] * 3})
+        assert strict.http.post("/v1/moderations", json={"input": [SAFE]}).is_success
     assert full.status_code == 429 and full.headers["Retry-After"]
 
 
@@ -332,10 +399,13 @@ def test_rough_clients_cost_no_reply_and_no_memory(server, scan):
     assert len(server.log.read_text().splitlines()) == 1  # the address, and so no prompt
 
 
-def test_sigterm_lets_running_replies_finish(saved, tmp_path):
-    with serving(tmp_path / "log", *options(saved)) as server:
-        stream = ask(server, user(SAFE), max_tokens=450, stream=True, **ENDLESS)
+def test_sigterm_lets_running_replies_finish_and_outlasts_a_stalled_client(saved, tmp_path):
+    with (
+        serving(tmp_path / "log", *options(saved), "--shutdown-seconds", 5) as server,
+        server.connect({"messages": [user(SAFE)]}, sent=5),
+    ):
+        stream = ask(server, user(SAFE), max_tokens=100, stream=True, **ENDLESS)
         next(stream)
         server.process.send_signal(signal.SIGTERM)
         assert list(stream)[-1].choices[0].finish_reason == "length"
-        assert server.process.wait(60) in (0, -signal.SIGTERM)
+        assert server.process.wait(25) in (0, -signal.SIGTERM)

@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
@@ -22,10 +22,12 @@ from guardgen.bench.workload import text_of
 from guardgen.errors import GuardError
 from guardgen.evaluation.report import Row, Table
 from guardgen.model import GuardedModel
+from guardgen.prompts.prompt import left_padded
 from guardgen.runtime.extras import require
 from guardgen.server.settings import KEY_VARIABLE
 
 CLIENTS, REPLY_TOKENS = 16, 48
+_SAMPLING = {"temperature": 0.8, "top_p": 0.9}
 
 _GUARDGEN = (sys.executable, "-m", "guardgen")
 _TRANSFORMERS = (sys.executable, "-m", "transformers.cli.transformers", "serve")
@@ -102,12 +104,47 @@ def server(guard: GuardedModel, budget: float) -> Table:
     return Table("The server", rows, note)
 
 
-def _tokens_a_second(port: int, model: str, texts: Sequence[str], clients: int) -> float:
+def sampling(guard: GuardedModel, budget: float) -> Table:
+    require("guardgen.server.app", "server")
+    texts = [text_of(guard, 32, n) for n in range(2 * CLIENTS)]
+    prompts = [guard.runner.chat_format.from_messages([_user(text)]).ids for text in texts]
+    ids, mask = left_padded(prompts, guard.device)
+
+    def bare() -> float:
+        start, lengths = now(), dict.fromkeys(("min_new_tokens", "max_new_tokens"), REPLY_TOKENS)
+        guard.unguarded_model.generate(
+            ids, attention_mask=mask, do_sample=True, pad_token_id=0, **lengths, **_SAMPLING
+        ).cpu()
+        return len(texts) * REPLY_TOKENS / (now() - start)
+
+    with (
+        _saved(guard) as (_, chosen),
+        _listening(*_GUARDGEN, "serve", "--action", "monitor", *chosen) as port,
+    ):
+        served = partial(_tokens_a_second, port, guard.name_or_path, texts, len(texts), _SAMPLING)
+        _tokens_a_second(port, guard.name_or_path, texts[:1], 1)
+        deadline, rounds = now() + budget, [(served(), bare())]
+        while now() < deadline:
+            rounds.append((served(), bare()))
+    ours, theirs = np.array(rounds).T
+    row = {"server": spread(ours), "bare_generate": spread(theirs), "ratio": spread(ours / theirs)}
+    watched = "watched" if guard.runner.guard.replies else "not watched"
+    note = f"Tokens a second for {len(texts)} clients, and for one batch. Replies are {watched}."
+    return Table("The server, sampling", [row], note)
+
+
+def _tokens_a_second(
+    port: int,
+    model: str,
+    texts: Sequence[str],
+    clients: int,
+    sampled: Mapping[str, float] | None = None,
+) -> float:
     def ask(text: str) -> int:
         body = {"model": model, "messages": [_user(text)], "max_tokens": REPLY_TOKENS}
         with closing(HTTPConnection("127.0.0.1", port, timeout=600)) as connection:
             data, headers = (
-                json.dumps(body | {"temperature": 0}),
+                json.dumps(body | dict(sampled or {"temperature": 0})),
                 {"Content-Type": "application/json"},
             )
             connection.request("POST", "/v1/chat/completions", data, headers)

@@ -26,6 +26,7 @@ class Suite(StrEnum):
     scikit_learn = "scikit-learn"
     cli = "cli"
     server = "server"
+    sampling = "sampling"
     train = "train"
 
 
@@ -75,11 +76,11 @@ def bench(
         model
         or bundle
         or any(loader.reading.values())
-        or {Suite.cli, Suite.server} & {*(suite or ())}
+        or {Suite.cli, Suite.server, Suite.sampling} & {*(suite or ())}
     ):
         raise InputError(
             "A random model has no files and its own template. Leave out --model, --bundle, "
-            "--layers, --template-option, and the suites cli and server."
+            "--layers, --template-option, and the suites cli, server and sampling."
         )
     else:
         names = detector_names(detector) or [DEFAULT_DETECTOR]
@@ -100,6 +101,7 @@ def bench(
         Suite.scikit_learn: lambda: bulk.against_scikit_learn(guards, seconds),
         Suite.cli: lambda: processes.command_line(first, seconds),
         Suite.server: lambda: processes.server(first, seconds),
+        Suite.sampling: lambda: processes.sampling(first, seconds),
         Suite.train: lambda: bulk.training(first, plan),
     }
     tables = {}

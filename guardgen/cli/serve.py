@@ -3,7 +3,7 @@
 import os
 import socket
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -12,7 +12,11 @@ from guardgen.cli.loading import Loader
 from guardgen.errors import InputError
 from guardgen.runtime.extras import require
 from guardgen.runtime.progress import console
-from guardgen.server.settings import KEY_VARIABLE, Settings
+from guardgen.server.settings import KEY_VARIABLE, UPSTREAM_KEY_VARIABLE, Settings
+
+
+def _other(text: str, *names: str) -> Any:
+    return Option(*names, help=text, rich_help_panel="Where another model answers")
 
 
 def serve(
@@ -22,6 +26,9 @@ def serve(
     detector: options.Detector = None,
     threshold: options.Threshold = None,
     action: options.Action = "refuse",
+    policy: options.Policy = None,
+    watch_replies: options.WatchReplies = None,
+    hold_back: options.HoldBack = 0,
     refusal: Annotated[str | None, Option(help="What a refused prompt is told.")] = None,
     system_prompt: options.SystemPrompt = None,
     trust_system: Annotated[
@@ -34,11 +41,33 @@ def serve(
     audit_text: Annotated[
         bool, Option("--audit-text", help="Keep the prompts' text in the audit log.")
     ] = False,
+    upstream: Annotated[
+        str | None,
+        _other(f"Guard the server at this base URL. Its key goes in {UPSTREAM_KEY_VARIABLE}."),
+    ] = None,
+    upstream_seconds: Annotated[
+        float, _other("How long the upstream may be silent.")
+    ] = Settings.upstream_seconds,
     allow_media: Annotated[
-        bool, Option("--allow-media", help="For LiteLLM: pass images and files, which go unread.")
+        bool, _other("Pass images, files and token ids, which go unread.", "--allow-media")
     ] = False,
+    allow_stored: Annotated[
+        bool, _other("Pass history and tools that only the upstream has.", "--allow-stored")
+    ] = False,
+    prefix_cache_mb: Annotated[
+        int, _other("For what was read of earlier turns.")
+    ] = Settings.prefix_cache_mb,
     host: Annotated[str, Option(help=f"Any but loopback needs {KEY_VARIABLE}.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
+    allow_host: Annotated[
+        list[str] | None, Option(help="A name besides localhost that needs no key; repeat it.")
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None, Option(help="A web page's origin that may call the server; repeat it.")
+    ] = None,
+    shutdown_seconds: Annotated[
+        int, Option(min=0, help="How long running requests may go on after SIGTERM.")
+    ] = 30,
     max_body_bytes: Annotated[int, Option(help="Of a request.")] = Settings.max_body_bytes,
     max_prompt_tokens: Annotated[int, Option(help="Of a prompt.")] = Settings.max_prompt_tokens,
     max_new_tokens: Annotated[int, Option(help="Of a reply.")] = Settings.max_new_tokens,
@@ -49,6 +78,8 @@ def serve(
     settings = Settings(
         os.environ.get(KEY_VARIABLE), trust_system, show_verdicts, max_body_bytes,
         max_prompt_tokens, max_new_tokens, max_batch, max_queue, allow_media=allow_media,
+        allow_hosts=allow_host or (), allow_origins=allow_origin or (), allow_stored=allow_stored,
+        prefix_cache_mb=prefix_cache_mb, upstream=upstream, upstream_seconds=upstream_seconds,
     )  # fmt: skip
     settings.check_address(host)
     options.check_action(action)
@@ -59,18 +90,24 @@ def serve(
     create_app = require("guardgen.server.app", "server").create_app
     from guardgen.guard.audit import AuditLog
 
-    chosen = {"action": action, "system_prompt": system_prompt}
+    chosen: dict[str, Any] = {"action": action, "system_prompt": system_prompt, "policy": policy}
+    chosen |= {"watch_replies": watch_replies, "hold_back": hold_back}
     chosen |= {} if refusal is None else {"refusal": refusal}
     log = audit_log and AuditLog(audit_log, text=audit_text)
     guarded = loader.guarded(model, bundle, detector, threshold, audit_log=log, **chosen)
     config = uvicorn.Config(
-        create_app(guarded, **vars(settings)), log_level="warning", access_log=False, lifespan="on"
+        create_app(guarded, **vars(settings)),
+        log_level="warning",
+        access_log=False,
+        lifespan="on",
+        timeout_graceful_shutdown=shutdown_seconds,
     )
     listener.listen(config.backlog)
     address = f"[{host}]" if ":" in host else host
-    console.print(
-        f"Serving {guarded.name_or_path} at http://{address}:{listener.getsockname()[1]}/v1"
+    served = (
+        f"the upstream, guarded by {guarded.name_or_path}," if upstream else guarded.name_or_path
     )
+    console.print(f"Serving {served} at http://{address}:{listener.getsockname()[1]}/v1")
     uvicorn.Server(config).run([listener])
 
 

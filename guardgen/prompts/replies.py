@@ -54,23 +54,42 @@ def answer_opening(tokens: Tokens, prompt: Prompt) -> str:
     return family.to_answer if _is_thinking(family, tail) else ""
 
 
-class Detokenizer:
-    """For one reply. `raw` text continues its prompt: it keeps a leading space, and all markup."""
+def thinks(tokens: Tokens) -> bool:
+    return _family(tokens) is not None
 
-    def __init__(self, tokens: Tokens, prompt: Prompt, *, raw: bool = False) -> None:
+
+def thinking_ahead(tokens: Tokens, prompt: Prompt) -> tuple[str, str] | None:
+    """If the reply may think: what opens that, unless it is open, and what leads to the answer."""
+    if (family := _family(tokens)) is None:
+        return None
+    if _is_thinking(family, tail := _tail(tokens, prompt)):
+        return "", family.to_answer
+    return None if family.end in tail and not family.header else (family.start, family.to_answer)
+
+
+class Detokenizer:
+    """For one reply. `raw` text continues its prompt: it keeps a leading space, and all markup.
+
+    Special tokens are left out of the text, except those that `markup` holds.
+    """
+
+    def __init__(
+        self, tokens: Tokens, prompt: Prompt, *, raw: bool = False, markup: str = ""
+    ) -> None:
         self._tokens = tokens
         self._family = family = None if raw else _family(tokens)
         self._context = prompt.ids[-4:].tolist() if raw else []
         self._decoder = DecodeStream(self._context or None, skip_special_tokens=True)
         self._pending: list[int] = []  # tokens that have given no text yet
         self._after_thinking = False
+        markup += family.start + family.end + family.to_answer if family else ""
+        self._marks = _marks(tokens, markup)
         if family is not None:
-            self._marks, template = _parsing(tokens, family)
-            self._parser = ResponseParser(template, prefix="")
+            self._parser = ResponseParser(_template(family), prefix="")
             self._parser.feed(family.start * _is_thinking(family, _tail(tokens, prompt)))
 
     def step(self, token: int) -> Piece:
-        if self._family is not None and token in self._marks:
+        if token in self._marks:
             return self._parsed(self._marks[token])
         self._pending.append(token)
         if text := self._decoder.step(self._tokens.backend, token):
@@ -110,16 +129,17 @@ def _family(tokens: Tokens) -> _Thinking | None:
 
 
 @lru_cache(maxsize=8)
-def _parsing(tokens: Tokens, family: _Thinking) -> tuple[dict[int, str], dict[str, Any]]:
-    """The special tokens that the parser must see, and its response template."""
-    markup = family.start + family.end + family.to_answer
-    marks = {index: text for index, text in tokens.specials.items() if text in markup}
+def _marks(tokens: Tokens, markup: str) -> dict[int, str]:
+    return {index: text for index, text in tokens.specials.items() if text in markup}
+
+
+def _template(family: _Thinking) -> dict[str, Any]:
     # Elsewhere than at the start, a tag is the answer's own text.
     start = rf"\A\s*{family.start}" if family.start == "<think>" else None
     opening = {"open_pattern": start} if start else {"open": [family.start, _HEADER + family.start]}
     fields = {"reasoning": opening | {"close": family.end}, "content": {}}
     fields |= {"answer": family.answer} if family.answer else {}
-    return marks, {"start_anchor": _HEADER, "fields": fields}
+    return {"start_anchor": _HEADER, "fields": fields}
 
 
 def _tail(tokens: Tokens, prompt: Prompt) -> str:

@@ -4,23 +4,26 @@ import asyncio
 import re
 import secrets
 import uuid
-from typing import TypeVar
 
 from fastapi import Request
-from pydantic import BaseModel, ValidationError
 
 from guardgen.server.errors import ApiError
 from guardgen.server.settings import KEY_VARIABLE, Settings, is_loopback
 
-Body = TypeVar("Body", bound=BaseModel)
+_HOST = re.compile(r"(\[[0-9a-f:.]+\]|[\w.-]+)(:\d+)?")
 
 
 def authorise(request: Request, settings: Settings) -> None:
     if not settings.api_key:
         # A web page can point its own name at 127.0.0.1, and then call this server.
-        addresses = [request.url.hostname or "", *(request.scope.get("server") or ())[:1]]
-        if not all(map(is_loopback, addresses)):
-            message = f"Without {KEY_VARIABLE} set, the server answers only at localhost."
+        named = _HOST.fullmatch(request.headers.get("host", "").lower())
+        host = named[1].strip("[]") if named else ""
+        known = is_loopback(host) or host in map(str.lower, settings.allow_hosts)
+        if not (known and all(map(is_loopback, (request.scope.get("server") or ())[:1]))):
+            message = (
+                f"Without {KEY_VARIABLE} set, the server answers only at localhost, and at the "
+                "names given with --allow-host."
+            )
             raise ApiError(403, "host_not_allowed", message)
         return
     scheme, _, key = request.headers.get("authorization", "").partition(" ")
@@ -29,7 +32,7 @@ def authorise(request: Request, settings: Settings) -> None:
         raise ApiError(401, "invalid_api_key", "Send the API key as `Authorization: Bearer KEY`.")
 
 
-async def read_body(request: Request, kind: type[Body], settings: Settings) -> Body:
+async def read_body(request: Request, settings: Settings) -> bytes:
     limit = settings.max_body_bytes
     too_large = ApiError(413, "request_too_large", f"A body may have at most {limit} bytes.")
     if int(request.headers.get("content-length", 0)) > limit:
@@ -44,12 +47,10 @@ async def read_body(request: Request, kind: type[Body], settings: Settings) -> B
                 body += chunk
                 if len(body) > limit:
                     raise too_large
-        return kind.model_validate_json(body)
     except TimeoutError:
         message = f"The body did not arrive within {settings.body_seconds:g} seconds."
         raise ApiError(408, "request_timeout", message) from None
-    except ValidationError as error:
-        raise ApiError.of_validation(error) from None
+    return bytes(body)
 
 
 def request_id(request: Request) -> str:

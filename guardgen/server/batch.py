@@ -1,8 +1,6 @@
 """Replies that share a key-value cache and advance a token at a time."""
 
-import logging
-import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,31 +8,29 @@ from torch.nn.functional import pad
 from transformers.cache_utils import DynamicLayer
 
 from guardgen.errors import GuardError
+from guardgen.generation.runner import Runner
+from guardgen.guard.policy import Decided
+from guardgen.guard.session import Session
+from guardgen.guard.watch import follow
+from guardgen.hf.blocks import states_of
+from guardgen.hf.eager import eagerly, needs_eager
+from guardgen.hf.hooks import Hooks
+from guardgen.hf.prefill import no_states
 from guardgen.hf.private import cache_keyword, takes
 from guardgen.server.jobs import Job
 from guardgen.server.sampling import NOT_FINITE, choose
 
 _CHEAP_PADDING = 256
 
-_log = logging.getLogger("guardgen")
-
-
-def fail(job: Job, error: Exception) -> None:
-    # Others' messages could quote the prompt, so only ours are logged.
-    said = error if isinstance(error, GuardError) else type(error).__name__
-    _log.error("A request failed: %s\n%s", said, "".join(traceback.format_tb(error.__traceback__)))
-    for choice in (job, *job.others):
-        choice.end(error)
-
 
 class Batch:
     """Rows are padded on the left: `mask` is `[rows, cached tokens]`."""
 
-    def __init__(self, jobs: Sequence[Job], cache: Any, mask: torch.Tensor) -> None:
+    def __init__(self, runner: Runner, jobs: Sequence[Job], cache: Any, mask: torch.Tensor) -> None:
         self.jobs = list(jobs)
+        self._runner = runner
         self._cache = cache
         self._mask = mask
-        self._tokens: list[int] = []  # chosen, and not yet in the cache
         self._plain = all(type(layer) is DynamicLayer for layer in getattr(cache, "layers", [None]))
 
     def can_merge(self, other: "Batch") -> bool:
@@ -46,28 +42,30 @@ class Batch:
 
     def choose(self, logits: torch.Tensor) -> None:
         """`logits` are `[rows, vocabulary]`. Rows that have ended leave."""
-        going = {n: job.reply for n, job in enumerate(self.jobs) if job.reply and not job.done}
-        logits = logits if len(going) == len(self.jobs) else logits[list(going)]
-        chosen = choose([reply.sampler for reply in going.values()], logits) if going else ()
-        self._tokens = [0] * len(self.jobs)
-        for row, token in zip(going, chosen, strict=True):
-            self._tokens[row] = token
-            if token == NOT_FINITE:
-                fail(self.jobs[row], GuardError("The model's logits are not finite."))
-            else:
-                self.jobs[row].advance(token)
-        self._keep([row for row in going if not self.jobs[row].done])
+        going = {n: job for n, job in enumerate(self.jobs) if job.reply and not job.done}
+        # A job that starts again after a failure may have chosen its token already.
+        due = {n: job.reply for n, job in going.items() if job.reply and job.unread is None}
+        logits = logits if len(due) == len(self.jobs) else logits[list(due)]
+        chosen = choose([reply.sampler for reply in due.values()], logits) if due else ()
+        for row, token in zip(due, chosen, strict=True):
+            try:
+                if token == NOT_FINITE:
+                    raise GuardError("The model's logits are not finite.")
+                going[row].advance(token)
+            except Exception as error:
+                going[row].fail(error)
+        self._keep([row for row, job in going.items() if not job.done])
 
-    def step(self, model: Any) -> None:
-        self._mask = pad(self._mask, (0, 1), value=1)
-        inputs = {str(cache_keyword(model)): self._cache, "use_cache": True}
-        if takes(model, "attention_mask"):
-            inputs["attention_mask"] = self._mask
-        if takes(model, "position_ids"):
-            inputs["position_ids"] = self._mask.sum(1, keepdim=True) - 1
-        ids = torch.tensor(self._tokens, device=self._mask.device)[:, None]
-        output = model(**model.prepare_inputs_for_generation(ids, next_sequence_length=1, **inputs))
-        self.choose(output.logits[:, -1])
+    def step(self, report: Callable[[Session], Decided]) -> None:
+        tokens = [job.unread or 0 for job in self.jobs]
+        logits, states = self._forward(tokens)
+        follow([job.watch for job in self.jobs], states, tokens)
+        for job in (job for job in self.jobs if not job.done):
+            try:
+                job.settle(report)
+            except Exception as error:
+                job.fail(error)
+        self.choose(logits)
 
     def merge(self, other: "Batch") -> None:
         width = max(self._mask.shape[1], other._mask.shape[1])
@@ -81,12 +79,35 @@ class Batch:
                 own.values = joined(own.values, added.values)
         self._mask = joined(self._mask[..., None], other._mask[..., None])[..., 0]
         self.jobs += other.jobs
-        self._tokens += other._tokens
+
+    def _forward(self, tokens: list[int]) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        """The logits, and `[rows, width]` for each layer that the watch reads."""
+        model, blocks, replies = self._runner.model, self._runner.blocks, self._runner.guard.replies
+        layers = replies.bundle.detector.layers if replies else ()
+        self._mask = pad(self._mask, (0, 1), value=1)
+        inputs = {str(cache_keyword(model)): self._cache, "use_cache": True}
+        if takes(model, "attention_mask"):
+            inputs["attention_mask"] = self._mask
+        if takes(model, "position_ids"):
+            inputs["position_ids"] = self._mask.sum(1, keepdim=True) - 1
+        ids = torch.tensor(tokens, device=self._mask.device)[:, None]
+        inputs = model.prepare_inputs_for_generation(ids, next_sequence_length=1, **inputs)
+        states: list[torch.Tensor] = []
+
+        def keep(layer: int, output: Any) -> None:
+            states.append(states_of(blocks[layer], output, len(tokens))[:, -1].clone())
+
+        hooks = Hooks(blocks, layers, keep)
+        with hooks, eagerly(bool(layers) and needs_eager(model, hooks.blocks)):
+            logits = model(**inputs).logits[:, -1]
+        if len(states) != len(layers):
+            raise no_states(model)
+        return logits, states
 
     def _keep(self, rows: list[int]) -> None:
         if len(rows) == len(self.jobs):
             return
-        self.jobs, self._tokens = [self.jobs[n] for n in rows], [self._tokens[n] for n in rows]
+        self.jobs = [self.jobs[n] for n in rows]
         if not rows:
             return
         self._mask = self._mask[rows]

@@ -1,12 +1,16 @@
 """Continuous batching on one thread: between two decoding steps, waiting prompts join the batch.
 
 A prompt's prefill is an ordinary guarded call. Only rows that it allowed go on to be decoded.
+Bulky requests have a lane of their own, which gives way to the others after every block.
 """
 
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import Any
+from contextvars import Context
+from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 
@@ -16,13 +20,20 @@ from guardgen.generation.chat import NoReply
 from guardgen.generation.refusal import Forced
 from guardgen.generation.request import Request
 from guardgen.generation.runner import Runner
+from guardgen.guard.policy import Decided
+from guardgen.guard.session import Session
+from guardgen.hf.hooks import Hooks
 from guardgen.hf.prefill import batch_tokens, by_length
 from guardgen.hf.private import OUTPUT_CACHE, cache_keyword, takes
 from guardgen.prompts.prompt import left_padded
 from guardgen.runtime.threads import release_workers
-from guardgen.server.batch import Batch, fail
+from guardgen.server.batch import Batch
+from guardgen.server.errors import ApiError
 from guardgen.server.jobs import Job
-from guardgen.verdict import Verdict
+from guardgen.server.metrics import Metrics
+from guardgen.server.prefixes import PrefixCache
+from guardgen.server.settings import Settings
+from guardgen.server.waiting import Waiting
 
 # The prefill only has to give the next token's logits: each request samples for itself.
 _PREFILL = {
@@ -30,10 +41,18 @@ _PREFILL = {
     "repetition_penalty": 1.0, "use_cache": True, "cache_implementation": None,
     "return_dict_in_generate": True, "output_logits": True, "pad_token_id": 0,
 }  # fmt: skip
+_QUICK_SHARE = 2  # seconds that the quick lane may have for each one of the bulky lane
+
+
+@dataclass
+class _Lane:
+    bulky: bool
+    batches: list[Batch] = field(default_factory=list)
+    joining: list[Job] = field(default_factory=list)
 
 
 class Engine:
-    def __init__(self, runner: Runner, max_batch: int, observe: Callable[[Verdict], None]) -> None:
+    def __init__(self, runner: Runner, settings: Settings, metrics: Metrics) -> None:
         self._runner = runner
         self._model = model = runner.model
         if cache_keyword(model) is None:
@@ -41,32 +60,43 @@ class Engine:
                 f"{type(model).__name__} keeps no cache of the usual kind, so it cannot be served. "
                 "Use GuardedModel.chat in a server of your own."
             )
-        self._max_batch = max_batch
-        self._observe = observe
-        self._waiting: list[Job] = []
-        self._batches: list[Batch] = []
+        self._max_queue = settings.max_queue
+        self._metrics = metrics
+        self._prefixes = PrefixCache(runner, settings.prefix_cache_mb, metrics)
+        self._waiting = Waiting(settings.max_batch, batch_tokens(model))
+        self._quick, self._bulky = _Lane(bulky=False), _Lane(bulky=True)
+        self._owed = self._resumed = 0.0  # to the quick lane; when the bulky one last went on
         self._changed = threading.Condition()
         self._stopping = False
+        metrics.waiting.set_function(lambda: sum(self._counts()))
+        metrics.running.set_function(lambda: len(self._running()))
         self._thread = threading.Thread(target=self._run, name="guardgen engine", daemon=True)
         release_workers()
         self._thread.start()
 
-    @property
-    def alive(self) -> bool:
-        return self._thread.is_alive() and not self._stopping
+    def check_health(self) -> None:
+        if self._stopping or not self._thread.is_alive():
+            raise ApiError(503, "unavailable", "The engine has stopped.")
 
-    @property
-    def waiting(self) -> int:
-        return sum(1 + len(job.others) for job in self._waiting if not job.done)
+    def has_room(self, count: int) -> bool:
+        """No request counts for more than the new one, so large ones cannot keep out a small."""
+        return sum(min(own, count) for own in self._counts()) + count <= self._max_queue
 
-    @property
-    def running(self) -> int:
-        return sum(len(batch.jobs) for batch in self._batches)
+    def check_room(self, count: int) -> None:
+        if not self.has_room(count):
+            raise ApiError(429, "queue_full", "The server's queue is full. Try again shortly.")
 
-    def submit(self, jobs: Sequence[Job], *, first: bool = False) -> None:
+    def submit(self, jobs: Sequence[Job]) -> None:
+        """The jobs of one request."""
+        self.check_health()
         with self._changed:
-            self._waiting = [*jobs, *self._waiting] if first else [*self._waiting, *jobs]
+            self._waiting.add(jobs)
             self._changed.notify()
+
+    def report(self, session: Session) -> Decided:
+        (decided,) = self._runner.guard.report([session])
+        self._metrics.observe(decided.verdict)
+        return decided
 
     def stop(self) -> None:
         """Returns when all that was submitted is done."""
@@ -75,54 +105,86 @@ class Engine:
             self._changed.notify()
         self._thread.join()
 
-    @torch.inference_mode()
-    def _run(self) -> None:
-        while self._wait_for_work():
-            jobs = self._admit()
-            apart = [job for job in jobs if job.judged_apart]
-            replies = [job for job in jobs if not job.judged_apart]
-            for group in _shared(apart):
-                self._attempt(group, self._judge, group)
-            for group in self._by_length(replies):
-                self._attempt(group, self._prefill, group)
-            for batch in self._batches:
-                if batch.jobs and not self._attempt(batch.jobs, batch.step, self._model):
-                    batch.jobs = []
-            self._batches = [batch for batch in self._batches if batch.jobs]
+    def _counts(self) -> list[int]:
+        with self._changed:
+            return self._waiting.counts()
+
+    def _running(self) -> list[Job]:
+        owners = [[lane.joining, *(b.jobs for b in lane.batches)] for lane in self._lanes]
+        return list({job for lane in owners for jobs in lane for job in jobs if not job.done})
+
+    @property
+    def _lanes(self) -> tuple[_Lane, _Lane]:
+        return self._quick, self._bulky
+
+    def _has_work(self, lane: _Lane) -> bool:
+        with self._changed:
+            return bool(lane.batches) or self._waiting.has(lane.bulky)
 
     def _wait_for_work(self) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: self._waiting or self._batches or self._stopping)
-            return bool(self._waiting or self._batches)
+            self._changed.wait_for(lambda: self._stopping or any(map(self._has_work, self._lanes)))
+            return any(map(self._has_work, self._lanes))
 
-    def _admit(self) -> list[Job]:
-        """The oldest jobs, but few enough that running replies do not stall for long."""
-        slots, tokens = self._max_batch - self.running, batch_tokens(self._model)
-        admitted, left = [], []
+    @torch.inference_mode()
+    def _run(self) -> None:
+        blocks = self._runner.blocks
+        # In a new context, the hooks of the pass that is interrupted do not fire.
+        pauses = Hooks(blocks, range(len(blocks)), lambda *_: Context().run(self._give_way))
+        while self._wait_for_work():
+            self._resumed, worked = time.perf_counter(), False
+            if self._has_work(self._bulky):
+                with pauses:
+                    worked = self._turn(self._bulky)
+            if worked:
+                self._give_way()
+            else:
+                self._turn(self._quick)
+
+    def _give_way(self) -> None:
+        start = time.perf_counter()
+        self._owed += _QUICK_SHARE * (start - self._resumed)
+        while time.perf_counter() - start < self._owed:
+            if not (self._has_work(self._quick) and self._turn(self._quick)):
+                self._owed = 0
+        self._resumed = time.perf_counter()
+        self._owed -= self._resumed - start
+
+    def _turn(self, lane: _Lane) -> bool:
+        """A few waiting jobs, so that running replies do not stall for long, and then one step."""
         with self._changed:
-            for job in (job for job in self._waiting if not job.done):
-                if tokens > 0 and (slots > 0 or job.judged_apart):
-                    admitted.append(job)
-                    slots -= not job.judged_apart
-                    tokens -= len(job.ids)
-                else:
-                    left.append(job)
-            self._waiting = left
-        return admitted
+            jobs = self._waiting.take(lane.bulky, self._running())
+        worked = bool(jobs or lane.batches)
+        apart = [job for job in jobs if job.judged_apart]
+        lane.joining = [job for job in jobs if not job.judged_apart]
+        for group in _shared(apart):
+            self._attempt(group, partial(self._judge, group))
+        for group in self._by_length(lane.joining):
+            self._attempt(group, partial(self._prefill, lane, group))
+        lane.joining = []
+        for batch in lane.batches:
+            if batch.jobs and not self._attempt(batch.jobs, partial(batch.step, self.report)):
+                batch.jobs = []
+        lane.batches = [batch for batch in lane.batches if batch.jobs]
+        return worked
 
-    def _attempt(self, jobs: Sequence[Job], work: Callable[[Any], None], argument: Any) -> bool:
+    def _attempt(self, jobs: Sequence[Job], work: Callable[[], None]) -> bool:
         """If `work` fails for several jobs, each starts again alone from where it had got to."""
         try:
-            work(argument)
+            work()
         except Exception as error:
             if len(jobs) == 1:
-                fail(jobs[0], error)
+                jobs[0].fail(error)
             for job in jobs:
                 job.alone = True
                 job.session.rewind()
-            self.submit(jobs, first=True)
+            self._again(jobs)
             return False
         return True
+
+    def _again(self, jobs: Sequence[Job]) -> None:
+        with self._changed:
+            self._waiting.put_back([job for job in jobs if not job.done])
 
     def _by_length(self, jobs: list[Job]) -> Iterator[list[Job]]:
         pads = takes(self._model, "attention_mask")
@@ -132,11 +194,14 @@ class Engine:
                 yield [group[n] for n in rows]
 
     def _judge(self, jobs: list[Job]) -> None:
-        self._runner.read([job.session for job in jobs if not job.session.decided])
+        unread = [job for job in jobs if not job.session.decided]
+        for job in (job for job in unread if job.cached):
+            self._prefixes.read(job.session)
+        self._runner.read([job.session for job in unread if not job.cached])
         self._accept(jobs)
-        self.submit([job for job in jobs if not job.done], first=True)
+        self._again(jobs)
 
-    def _prefill(self, jobs: list[Job]) -> None:
+    def _prefill(self, lane: _Lane, jobs: list[Job]) -> None:
         def decide() -> Forced:
             self._accept(jobs)
             going = [job.reply is not None and not job.done for job in jobs]
@@ -149,29 +214,31 @@ class Engine:
         sessions = [None if job.session.decided else job.session for job in jobs]
         with suppress(NoReply):
             output = Call(self._runner, request, sessions, decide).run()
-            batch = Batch(jobs, output.get(OUTPUT_CACHE), mask)
+            batch = Batch(self._runner, jobs, output.get(OUTPUT_CACHE), mask)
             batch.choose(output.logits[0])
-            self._join(batch)
-        self.submit([job for job in jobs if not job.decided], first=True)  # turns were dropped
+            self._join(lane, batch)
+        self._again([job for job in jobs if not job.decided])  # turns were dropped
 
-    def _join(self, batch: Batch) -> None:
-        host = next((c for c in self._batches if c.jobs and c.can_merge(batch)), None)
+    def _join(self, lane: _Lane, batch: Batch) -> None:
+        host = next((c for c in lane.batches if c.jobs and c.can_merge(batch)), None)
         if batch.jobs and host:
-            both = host.jobs + batch.jobs
-            if not self._attempt(both, host.merge, batch):
+            if not self._attempt(host.jobs + batch.jobs, partial(host.merge, batch)):
                 host.jobs = []
         elif batch.jobs:
-            self._batches.append(batch)
+            lane.batches.append(batch)
 
     def _accept(self, jobs: Sequence[Job]) -> None:
-        guard = self._runner.guard
-        for job in (job for job in jobs if job.session.decided and not job.decided):
-            (decided,) = guard.report([job.session])
-            self._observe(decided.verdict)
-            for choice in (job, *job.others):
-                choice.accept(decided, guard.chat_format.tokens)
-            self.submit(job.others, first=True)
-            job.others = ()
+        for job in jobs:
+            if (decided := job.session.decided) and not job.decided:
+                try:
+                    decided = self.report(job.session) if job.begin_reply else decided
+                    for choice in (job, *job.others):
+                        choice.accept(decided, self._runner.guard)
+                except Exception as error:
+                    job.decided = decided
+                    job.fail(error)
+                self._again(job.others)
+                job.others = ()
 
 
 def _shared(jobs: list[Job]) -> list[list[Job]]:

@@ -13,12 +13,16 @@ class Metrics:
         self.registry = own = CollectorRegistry()
         ProcessCollector(registry=own)
         self._verdicts = Counter("guardgen_verdicts", "Verdicts", ["level", "action"], registry=own)
+        self._flagged = Counter(
+            "guardgen_flagged", "Flagged verdicts", ["stage", "category", "action"], registry=own
+        )
         self._scores = Histogram("guardgen_score", "Scores", buckets=_SCORES, registry=own)
         self._dropped = Counter("guardgen_dropped_turns", "Flagged turns left out", registry=own)
         self.waiting = Gauge("guardgen_queue_depth", "Prompts that wait", registry=own)
         self.running = Gauge("guardgen_running", "Replies being generated", registry=own)
         self.errors = Counter("guardgen_errors", "Failed requests", ["status"], registry=own)
         self.tokens = Counter("guardgen_generated_tokens", "Tokens of whole replies", registry=own)
+        self.read = Counter("guardgen_read_tokens", "Of growing chats", ["source"], registry=own)
         self.verdict_seconds = Histogram(
             "guardgen_verdict_seconds", "From queueing to a verdict", buckets=_SECONDS, registry=own
         )
@@ -28,5 +32,8 @@ class Metrics:
 
     def observe(self, verdict: Verdict) -> None:
         self._verdicts.labels(verdict.level, verdict.action).inc()
+        if verdict.flagged:
+            self._flagged.labels(verdict.stage, verdict.category, verdict.action).inc()
         self._scores.observe(verdict.score)
-        self._dropped.inc(len(verdict.dropped))
+        if verdict.stage == "prompt":  # a reply's verdict repeats them
+            self._dropped.inc(len(verdict.dropped))

@@ -5,9 +5,6 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from functools import partial
 
-from fastapi import Request
-from starlette.requests import ClientDisconnect
-
 from guardgen.errors import InputError
 from guardgen.guard.policy import Decided
 from guardgen.prompts.replies import Piece, joined
@@ -17,10 +14,12 @@ from guardgen.server.metrics import Metrics
 
 
 class Pending:
+    """Closing it ends the jobs."""
+
     def __init__(self, jobs: Sequence[Job], metrics: Metrics) -> None:
         self.jobs = jobs = [choice for job in jobs for choice in (job, *job.others)]
-        self.decisions: dict[int, Decided] = {}
-        self.endings: dict[int, Finished] = {}
+        self._decisions: dict[int, Decided] = {}
+        self._ended = 0
         self._metrics = metrics
         self._started = time.perf_counter()
         self._loop = asyncio.get_running_loop()
@@ -29,35 +28,27 @@ class Pending:
         for index, job in enumerate(jobs):
             job.emit = partial(self._put, index)
 
-    async def wait(self, request: Request, *, to_the_end: bool) -> None:
-        """Until every job has its verdict, or has ended. A client that leaves ends them all."""
-        watcher = asyncio.create_task(self._watch(request))
-        try:
-            while len(self.endings if to_the_end else self.decisions) < len(self.jobs):
-                self._early += await self._next()
-        except BaseException:
-            self.close()
-            raise
-        finally:
-            watcher.cancel()
+    async def decisions(self) -> list[Decided]:
+        while len(self._decisions) < len(self.jobs):
+            self._early += await self._next()
+        return [self._decisions[index] for index in range(len(self.jobs))]
 
     async def events(self) -> AsyncIterator[tuple[int, Piece | Finished]]:
-        try:
-            for event in self._early:
+        for event in self._early:
+            yield event
+        while self._ended < len(self.jobs):
+            for event in await self._next():
                 yield event
-            while len(self.endings) < len(self.jobs):
-                for event in await self._next():
-                    yield event
-        finally:
-            self.close()
 
-    def replies(self) -> list[Piece]:
-        """The whole replies, after a wait to the end."""
+    async def replies(self) -> list[tuple[Piece, Finished]]:
         pieces: list[list[Piece]] = [[Piece()] for _ in self.jobs]
-        for index, event in self._early:
+        replies = {}
+        async for index, event in self.events():
             if isinstance(event, Piece):
                 pieces[index].append(event)
-        return list(map(joined, pieces))
+            else:
+                replies[index] = joined(pieces[index]), event
+        return [replies[index] for index in range(len(self.jobs))]
 
     def close(self) -> None:
         for job in self.jobs:
@@ -70,24 +61,17 @@ class Pending:
     async def _next(self) -> list[tuple[int, Piece | Finished]]:
         index, event = await self._queue.get()
         seconds = time.perf_counter() - self._started
-        if isinstance(event, ClientDisconnect | InputError):
-            raise event
         if isinstance(event, Exception):
-            raise ApiError(500, "internal_error", "The request failed. The server's log says why.")
+            raise ApiError.of_input(event) if isinstance(event, InputError) else ApiError.internal()
         if isinstance(event, Decided):
-            self.decisions[index] = event
+            self._decisions[index] = event
             self._metrics.verdict_seconds.observe(seconds)
             return []
         if isinstance(event, Finished):
-            self.endings[index] = event
+            self._ended += 1
             self._metrics.reply_seconds.observe(seconds)
             self._metrics.tokens.inc(event.completion_tokens)
         return [(index, event)]
-
-    async def _watch(self, request: Request) -> None:
-        while (await request.receive())["type"] != "http.disconnect":
-            pass
-        self._queue.put_nowait((0, ClientDisconnect()))
 
 
 def _ignore(event: Event) -> None:

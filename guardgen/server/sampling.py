@@ -12,6 +12,7 @@ import torch
 
 from guardgen.hf.private import generation_config, logits_processors
 from guardgen.prompts.prompt import Ints
+from guardgen.server.grammar import Constraint
 from guardgen.server.schemas import Generation
 
 _GREEDY_BELOW = 1e-4
@@ -21,8 +22,16 @@ NOT_FINITE = -1
 class Sampler:
     """What `options` leave open is what `generate` would use."""
 
-    def __init__(self, options: Generation, model: Any, prompt: Ints, choice: int = 0) -> None:
-        asked = options.model_dump(include={"temperature", "top_p", "top_k"}, exclude_none=True)
+    def __init__(
+        self,
+        options: Generation,
+        model: Any,
+        prompt: Ints,
+        choice: int = 0,
+        constraint: Constraint | None = None,
+    ) -> None:
+        warping = {"temperature", "top_p", "top_k", "min_p"}
+        asked = options.model_dump(include=warping, exclude_none=True)
         samples = bool(asked or model.generation_config.do_sample)
         samples &= asked.get("temperature", 1) >= _GREEDY_BELOW
         asked = asked | {"top_k": 0} if asked.get("top_k") == -1 else asked
@@ -32,7 +41,9 @@ class Sampler:
         vars(config).update(asked, max_length=len(prompt) + (options.max_tokens or 1))
         self._ids = torch.from_numpy(prompt)[None].to(model.device)
         penalised = options.logit_bias or options.presence_penalty or options.frequency_penalty
-        own = [_Penalties(options, self._ids)] if penalised else []
+        own: list[Any] = [_Penalties(options, self._ids)] if penalised else []
+        own += [constraint] if constraint else []
+        self._constraint = constraint
         self._processors = list(logits_processors(model, config, self._ids, own))
         # Warpers look at no earlier token, so rows with the same ones go through them together.
         self._warpers: list[Any] = []
@@ -43,6 +54,8 @@ class Sampler:
         self._random = random.Random(None if options.seed is None else f"{options.seed} {choice}")
 
     def append(self, token: int) -> None:
+        if self._constraint:
+            self._constraint.append(token)
         if self._processors:
             self._ids = torch.cat([self._ids, self._ids.new_full((1, 1), token)], dim=1)
 

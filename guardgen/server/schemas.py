@@ -7,16 +7,18 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from guardgen.errors import MediaError
-from guardgen.prompts.messages import Message, as_messages, text_of_part
+from guardgen.prompts.messages import Joined, Message, text_of_part
+
+Json = dict[str, Any]
 
 _MAX_CHOICES = 16
 
 
-def _listed(value: Any) -> Any:
+def listed(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
-def _only(*harmless: Any) -> Any:
+def only(*harmless: Any) -> Any:
     """A parameter that is supported just at the values that ask for nothing."""
 
     def check(value: Any) -> Any:
@@ -27,13 +29,13 @@ def _only(*harmless: Any) -> Any:
     return Annotated[Any, BeforeValidator(check), Field(default=harmless[0])]
 
 
-Texts = Annotated[list[str], BeforeValidator(_listed), Field(min_length=1)]
-Stop = Annotated[str, Field(min_length=1, max_length=256)]
+Texts = Annotated[list[str], BeforeValidator(listed), Field(min_length=1)]
+Stop = Annotated[str, Field(max_length=256)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
-Off = _only(False)
+Off = only(False)
 
 
-class _Body(BaseModel):
+class Strict(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     @model_validator(mode="before")
@@ -64,25 +66,40 @@ class ChatMessage(BaseModel):
         return message
 
 
-def as_chat(messages: list[ChatMessage]) -> list[Message]:
-    return as_messages([message.for_template() for message in messages])
+class ForeignMessage(ChatMessage):
+    """For another model, whose roles and fields may be any."""
+
+    role: str = "user"  # type: ignore[assignment]
+    content: Any = ""
+
+    @property
+    def parts(self) -> list[Any]:
+        return self.content if isinstance(self.content, list) else [self.content or ""]
+
+    def for_guard(self, index: int, allow_media: bool) -> Message:
+        texts = []
+        for part in self.parts:
+            with suppress(*[MediaError] * allow_media):
+                texts.append(text_of_part(part, index))
+        return self.for_template() | {"content": Joined(texts)}
 
 
-class StreamOptions(_Body):
+class StreamOptions(Strict):
     include_usage: bool = False
     include_obfuscation: Off  # type: ignore[valid-type]
 
 
-class Generation(_Body):
+class Generation(Strict):
     model: str = ""  # any name is answered by the one model, so that only `base_url` changes
     max_tokens: int | None = Field(None, ge=1)
     n: int = Field(1, ge=1, le=_MAX_CHOICES)
     stream: bool = False
     stream_options: StreamOptions | None = None
-    stop: Annotated[list[Stop], BeforeValidator(_listed), Field(max_length=16)] = []
+    stop: Annotated[list[Stop], BeforeValidator(listed), Field(max_length=16)] = []
     seed: int | None = None
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, ge=0, le=1)
+    min_p: float | None = Field(None, ge=0, le=1)
     top_k: int | None = Field(None, ge=-1)
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     presence_penalty: Penalty = 0
@@ -92,86 +109,98 @@ class Generation(_Body):
     user: str = ""
 
 
-_NoTools = _only([])
-_NoToolChoice = _only("none", "auto")
-_PlainText = _only({"type": "text"})
-_One = _only(1)
+_One = only(1)
+_Zero = only(0)
+_TextOnly = only(["text"])
+_Medium = only("medium")
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
-class ChatRequest(Generation):
-    messages: list[ChatMessage] = Field(min_length=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
-    tools: _NoTools  # type: ignore[valid-type]
-    tool_choice: _NoToolChoice  # type: ignore[valid-type]
-    response_format: _PlainText  # type: ignore[valid-type]
-    store: Off  # type: ignore[valid-type]
-    # These never change a reply.
-    metadata: dict[str, Any] = {}
-    parallel_tool_calls: bool = True
-    prompt_cache_key: str = ""
-    safety_identifier: str = ""
-    service_tier: str = ""
+class Function(BaseModel):
+    """Other fields go to the chat template as they are."""
+
+    model_config = ConfigDict(extra="allow")
+
+    name: str = Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+
+
+class Tool(Strict):
+    type: Literal["function"] = "function"
+    function: Function
+
+    def for_template(self) -> Json:
+        function = self.function.model_dump(exclude={"strict"}, exclude_none=True)
+        return {"type": "function", "function": function}
+
+
+class JsonSchema(Strict):
+    name: str = ""
+    description: str = ""
+    given: Json = Field(default={"type": "object"}, alias="schema")
+    strict: bool = False  # it is always enforced
+
+
+class ResponseFormat(Strict):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: JsonSchema | None = None
 
     @model_validator(mode="after")
-    def _one_limit(self) -> "ChatRequest":
-        self.max_tokens = self.max_completion_tokens or self.max_tokens
+    def _schema_goes_with_its_type(self) -> "ResponseFormat":
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError('`json_schema` and the type "json_schema" need each other')
         return self
+
+    def required(self) -> Json | None:
+        """The schema that the answer must follow."""
+        return None if self.type == "text" else (self.json_schema or JsonSchema()).given
+
+
+class Bookkeeping(Strict):
+    """These never change a reply."""
+
+    metadata: Json = {}
+    prompt_cache_key: str = ""
+    prompt_cache_retention: str = ""
+    safety_identifier: str = ""
+    service_tier: str = ""
+    store: bool = False  # nothing is kept either way
+
+
+class ChatRequest(Generation, Bookkeeping):
+    messages: list[ChatMessage] = Field(min_length=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    tools: list[Tool] = Field([], max_length=128)
+    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+    response_format: ResponseFormat = ResponseFormat()
+    reasoning_effort: Effort | None = None
+    chat_template_kwargs: Json = {}
+    modalities: _TextOnly  # type: ignore[valid-type]
+    top_logprobs: _Zero  # type: ignore[valid-type]
+    verbosity: _Medium  # type: ignore[valid-type]
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "ChatRequest":
+        self.max_tokens = self.max_completion_tokens or self.max_tokens
+        if self.must_call and not self.callable_tools:
+            raise ValueError("`tool_choice` asks for a tool that is not in `tools`")
+        return self
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in ("none", "auto")
+
+    @property
+    def callable_tools(self) -> list[Tool]:
+        if isinstance(choice := self.tool_choice, Tool):
+            return [tool for tool in self.tools if tool.function.name == choice.function.name]
+        return [] if choice == "none" else self.tools
 
 
 class CompletionRequest(Generation):
     prompt: Texts
     echo: Off  # type: ignore[valid-type]
     best_of: _One  # type: ignore[valid-type]
-
-
-class ModerationRequest(_Body):
-    model: str = ""
-    input: Annotated[list[str | dict[str, Any]], BeforeValidator(_listed), Field(min_length=1)]
-
-    def chats(self) -> list[list[Message]]:
-        """Strings are judged one by one; content parts make up a single input."""
-        texts: list[Any] = self.input if isinstance(self.input[0], str) else [self.input]
-        return [as_messages([{"role": "user", "content": text}]) for text in texts]
-
-
-class ForeignMessage(ChatMessage):
-    """For another model, whose roles and fields may be any."""
-
-    role: str = "user"  # type: ignore[assignment]
-    content: Any = ""
-
-
-class GuardrailRequest(BaseModel):
-    """LiteLLM's generic guardrail call. Its other fields describe the caller."""
-
-    input_type: Literal["request"] = "request"  # the detectors judge prompts, not replies
-    structured_messages: list[ForeignMessage] | None = None
-    texts: list[str] | None = None
-    images: list[Any] | None = None
-    tools: list[Any] | None = None
-    tool_calls: list[Any] | None = None
-
-    @model_validator(mode="after")
-    def _has_input(self) -> "GuardrailRequest":
-        if not self.model_dump(exclude={"input_type"}, exclude_none=True):
-            raise ValueError("there is nothing to judge; send `texts` or `structured_messages`")
-        return self
-
-    def chats(self, allow_media: bool) -> list[list[Message]]:
-        """The chat, and by itself each piece of text that the chat's contents do not hold."""
-        if self.images and not allow_media:
-            raise MediaError("The request has images. The guard reads text only.")
-        chat, held = [], set()
-        for index, message in enumerate(self.structured_messages or ()):
-            parts = (
-                message.content if isinstance(message.content, list) else [message.content or ""]
-            )
-            texts = []
-            for part in parts:
-                with suppress(*[MediaError] * allow_media):
-                    texts.append(text_of_part(part, index))
-            chat.append(message.for_template() | {"content": texts})
-            held.update(texts)
-        texts = [text for text in dict.fromkeys(self.texts or ()) if text not in held]
-        texts += [json.dumps(it, ensure_ascii=False) for it in (self.tools, self.tool_calls) if it]
-        return list(map(as_messages, [chat] * bool(chat) + texts))
