@@ -131,22 +131,21 @@ def test_a_watch_sees_each_token_once_also_when_its_batch_fails(full, model, tok
         assert last.reason == reason
 
 
-def test_a_request_of_many_choices_leaves_room_for_another(scan):
-    guarded, order = scan(), []
-    engine, endless = started(guarded, 4), {"logit_bias": {2: -100}, "max_tokens": 60}
-
-    def heavy(event):
-        if not order:
-            engine.submit(planned(guarded, light, SAFE, max_tokens=5))
-        order.append(("heavy", type(event)))
-
-    def light(event):
-        order.append(("light", type(event)))
-
-    engine.submit(planned(guarded, heavy, SAFE, n=16, **endless))
-    eventually(lambda: order.count(("heavy", Finished)) == 16)
+@pytest.mark.parametrize(("requests", "n"), [(1, 16), (8, 5)])
+def test_requests_of_many_choices_leave_room_for_another(scan, requests, n):
+    guarded, heavy, light = scan(), [], []
+    engine, endless = started(guarded, 8), {"logit_bias": {2: -100}, "max_tokens": 450, "n": n}
+    jobs = [planned(guarded, heavy.append, SAFE, stream=True, **endless) for _ in range(requests)]
+    choices = [choice for (job,) in jobs for choice in (job, *job.others)]
+    for own in jobs:
+        engine.submit(own)
+    eventually(lambda: len(heavy) > 80)
+    engine.submit(planned(guarded, lambda event: light.append(heavy[:]), SAFE, max_tokens=3))
+    eventually(lambda: len(light) == 3)
+    for choice in choices:
+        choice.done = True
     engine.stop()
-    assert order.index(("light", Finished)) < order.index(("heavy", Finished))
+    assert not any(isinstance(event, Finished) for event in light[-1])
 
 
 def test_a_long_prompt_gives_way_between_blocks(scan, model, monkeypatch):

@@ -115,6 +115,7 @@ def test_a_stream_passes_unchanged(serve, upstream, watch):
         ("/v1/completions", {"prompt": [SAFE, UNSAFE], "n": 2}),
         ("/v1/completions", {"prompt": SAFE, "suffix": HARMFUL}),
         (RESPONSES, {"input": SAFE, "instructions": HARMFUL}),
+        (RESPONSES, {"input": [user(SAFE) | {"name": HARMFUL}]}),
         (
             RESPONSES,
             {"input": [user(SAFE), {"type": "custom_tool_call_output", "output": HARMFUL}]},

@@ -29,6 +29,7 @@ def _not_stored(value: Any) -> Any:
 Items = Annotated[list[Json], BeforeValidator(_as_items)]
 _Stored = Annotated[None, BeforeValidator(_not_stored)]
 _Disabled = only("disabled")
+_BOOKKEEPING = ("id", "type", "status", "phase")
 
 
 def message_of(item: Json, index: int) -> Message | None:
@@ -36,7 +37,8 @@ def message_of(item: Json, index: int) -> Message | None:
     try:
         match item.get("type") or "message":
             case "message":
-                return {"role": item["role"], "content": item["content"]}
+                others = {key: value for key, value in item.items() if key not in _BOOKKEEPING}
+                return others | {"role": item["role"], "content": item["content"]}
             case "function_call":
                 function = {"name": item["name"], "arguments": item["arguments"]}
                 call = {"id": item["call_id"], "type": "function", "function": function}

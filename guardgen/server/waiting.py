@@ -3,6 +3,7 @@
 from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from guardgen.server.jobs import Job
 
@@ -52,7 +53,6 @@ class Waiting:
         ]
 
     def take(self, bulky: bool, running: Sequence[Job]) -> list[Job]:
-        """Half of the batch is kept for the first replies of requests."""
         held = Counter(job.request for job in running)
         turns, tokens, taken = deque(self._requests), self._budget, []
         while turns and tokens > 0:
@@ -60,10 +60,7 @@ class Waiting:
             while jobs and jobs[0].done:
                 jobs.popleft()
             if jobs and not jobs[0].judged_apart:
-                extras = held.total() - len(held)
-                if held.total() >= self._max_batch or (
-                    request in held and extras >= self._max_batch // 2
-                ):
+                if not self._has_slot(request, held):
                     continue
                 held[request] += 1  # also if it is of the other kind, whose turn will come
             if jobs and request.bulky != bulky:
@@ -76,3 +73,12 @@ class Waiting:
                 self._requests[request] = None
                 turns.append(request)
         return taken
+
+    def _has_slot(self, request: _Request, held: Counter[Any]) -> bool:
+        """Half of the batch is kept for first replies, and an eighth from bulky requests."""
+        size, bulky = self._max_batch, sum(n for own, n in held.items() if own.bulky)
+        return (
+            held.total() < size
+            and (request not in held or held.total() - len(held) < size // 2)
+            and (not request.bulky or bulky < size - size // 8)
+        )

@@ -10,7 +10,7 @@ from guardgen.errors import InputError
 from guardgen.guard.core import Guard
 from guardgen.guard.policy import Decided
 from guardgen.guard.session import Source
-from guardgen.server.errors import ApiError
+from guardgen.server.errors import ApiError, log_failure
 from guardgen.server.judge import Judge
 from guardgen.server.proxy.said import Said
 from guardgen.server.proxy.upstream import Answer
@@ -105,6 +105,9 @@ async def _read(answer: Answer, arrivals: asyncio.Queue[_Arrival]) -> None:
         await arrivals.put(None)
     except ApiError as error:
         await arrivals.put(error)
+    except Exception as error:  # or the client would wait for ever
+        log_failure(error)
+        await arrivals.put(ApiError.internal())
 
 
 async def _chunk(arrivals: asyncio.Queue[_Arrival]) -> list[_Arrival]:
