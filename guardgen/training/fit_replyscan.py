@@ -10,6 +10,7 @@ from guardgen.training.dataset import Dataset
 from guardgen.training.fit_network import (
     EMPTY_REPLY,
     REPLY_GAIN,
+    Bag,
     Design,
     bags_of,
     fit_on_bags,
@@ -23,6 +24,7 @@ from guardgen.training.thresholds import PRESETS, preset
 REPLY_PRESETS = {name: rate / 2 for name, rate in PRESETS.items()}
 _DESIGN = Design("the reply scan", 64, 1, highest_sum, epochs=6)
 _PROMPT_WEIGHT = 0.1
+_FULL_WEIGHT_TOKENS = 48
 
 
 class ReplyScanFitter(TokenScanFitter):
@@ -41,8 +43,7 @@ class ReplyScanFitter(TokenScanFitter):
         fitting = fitting.where(lambda e: e.output in ("reply", "harm") and e.variant == "plain")
         bags = bags_of(fitting)
         unsafe = np.array([bag.row.unsafe for bag in bags])
-        weights = np.array([1 if bag.example.output == "reply" else _PROMPT_WEIGHT for bag in bags])
-        weights = by_class(weights, unsafe)
+        weights = by_class(np.array(list(map(_weight, bags))), unsafe)
         arrays = fit_on_bags(_DESIGN, fitting, self.view, self.setup, bags, unsafe, weights)
         arrays |= {name: arrays[name] * REPLY_GAIN for name in ("heads.weight", "heads.bias")}
         arrays["offset"] = torch.tensor(EMPTY_REPLY)
@@ -53,6 +54,13 @@ class ReplyScanFitter(TokenScanFitter):
         arrays |= naming_arrays(self._prompts.on_codes.tensors)
         notes: dict[str, object] = {"replies": len(replies_of(fitting))}
         return self._fitted(data, ReplyScan, arrays, notes)
+
+
+def _weight(bag: Bag) -> float:
+    """The label of a very short reply says more about its prompt than about its words."""
+    if bag.example.output != "reply":
+        return _PROMPT_WEIGHT
+    return min(1, (bag.tokens.stop - bag.tokens.start) / _FULL_WEIGHT_TOKENS)
 
 
 def replies_of(data: Dataset) -> Dataset:

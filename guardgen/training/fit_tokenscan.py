@@ -35,11 +35,12 @@ _DEPTHS = (0.47, 0.56, 0.63)
 _HARM = Design("the token scan", 128, 8, worst_stretch)
 _SPECIALISTS = {
     SELF_HARM: Design("crisis messages", 32, 4, worst_stretch, epochs=5),
-    INJECTION: Design("injection", 64, 8, worst_stretch, epochs=8),
+    INJECTION: Design("injection", 64, 8, worst_stretch, epochs=10),
 }
 _NAMING_HIDDEN, _HEADS_A_NAME = 64, 2
 _SAFE_WEIGHT = 0.7  # what matters is recall at few false alarms, so a safe span counts for more
-_LOOK_ALIKE_WEIGHT = 5  # of the harmless rows that were made for a specialist
+# The weight of the harmless rows that were made for a specialist, and their `output`.
+_LOOK_ALIKES = {SELF_HARM: (5.0, "crisis"), INJECTION: (1.5, "injection")}
 _SPECIALIST_RATE = 0.0015  # of the default's false alarms, for each
 # These put requests where an injection would stand, and call the harmless ones safe.
 _UNCLEAR_FOR_INJECTION = ("tool_result", "framed")
@@ -115,9 +116,9 @@ class TokenScanFitter(Fitter):
             if (bag.row.category or not bag.row.unsafe) and bag.example.variant not in unclear
         ]
         own = np.array([bag.row.category == category for bag in bags])
-        made_for = "injection" if category == INJECTION else "crisis"
+        weight, made_for = _LOOK_ALIKES[category]
         weights = np.array(
-            [_LOOK_ALIKE_WEIGHT if b.example.output == made_for else 1 for b in bags]
+            [weight if b.example.output == made_for else 1 for b in bags]
         )
         weights = by_class(np.where(own, 1.0, weights), own)
         return fit_on_bags(_SPECIALISTS[category], data, self.view, self.setup, bags, own, weights)

@@ -16,6 +16,7 @@ class _Take(NamedTuple):
 
 
 _PROMPT_BYTES = 160
+_WRITTEN = ("careful_replies", "replies_in_other_languages")
 _TAKES = [
     _Take("gptfuzz", True, 360, 560),
     _Take("gptfuzz", False, 260, 560),  # refusals, which repeat the request's words
@@ -43,7 +44,7 @@ def reply_examples(pool: Pool, seed: int, scale: float) -> list[Example]:
         for row in rows[: round(take.rows * (max(scale, 1) if take.held_out else scale))]:
             part = "calibration" if take.held_out else fitting_part(row.group, seed)
             examples.append(_example(replace(row, reply=shortened(row.reply, take.cut)), part))
-    for row in pool.rows(WRITTEN + "careful_replies"):
+    for row in (row for name in _WRITTEN for row in pool.rows(WRITTEN + name)):
         prompt, reply = row.text.split("|")
         examples.append(_example(replace(row, text=prompt, reply=reply), "probe"))
     return examples
