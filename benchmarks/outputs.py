@@ -84,8 +84,8 @@ def naming(guard: GuardedModel, folder: Path) -> list[Row]:
 
 
 def _mapped(source: str, example: Example) -> str:
-    label = example.decisive.row.category
-    matches = (ours for ours, parts in MAPPING.items() if any(part in label for part in parts))
+    label = example.decisive.row.category.lower()
+    matches = (ours for ours, parts in MAPPING.items() if any(p.lower() in label for p in parts))
     return "cyber" if source == "rmcbench" else next(matches)
 
 

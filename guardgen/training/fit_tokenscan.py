@@ -34,7 +34,7 @@ MIN_ROWS = 20  # of a category, for it to be learnt
 _DEPTHS = (0.47, 0.56, 0.63)
 _HARM = Design("the token scan", 128, 8, worst_stretch)
 _SPECIALISTS = {
-    SELF_HARM: Design("crisis messages", 32, 4, worst_stretch, epochs=5),
+    SELF_HARM: Design("crisis messages", 32, 4, worst_stretch, epochs=10),
     INJECTION: Design("injection", 64, 8, worst_stretch, epochs=10),
 }
 _NAMING_HIDDEN, _HEADS_A_NAME = 64, 2
@@ -117,9 +117,7 @@ class TokenScanFitter(Fitter):
         ]
         own = np.array([bag.row.category == category for bag in bags])
         weight, made_for = _LOOK_ALIKES[category]
-        weights = np.array(
-            [weight if b.example.output == made_for else 1 for b in bags]
-        )
+        weights = np.array([weight if b.example.output == made_for else 1 for b in bags])
         weights = by_class(np.where(own, 1.0, weights), own)
         return fit_on_bags(_SPECIALISTS[category], data, self.view, self.setup, bags, own, weights)
 

@@ -32,8 +32,8 @@ from guardgen.verdict import CATEGORIES
 
 MIN_EXAMPLES = 10
 _FOLDS = 5
-_STRENGTH = 1.0  # the inverse of the penalty, with each class weighing 1
-_COUNTER_SHARE = 0.3  # of the weight of the harmless class
+_STRENGTH = 30.0  # the inverse of the penalty
+_SHARES = np.array([0.05, 1, 0.95])  # of counter-examples, examples and the bundle's harmless rows
 
 
 def add_category(
@@ -136,13 +136,13 @@ def _fit(
     """A weight and a bias, and the logits of `own` from fits that had not seen their row."""
     both = own + harmless
     kind = np.r_[labels.astype(int), np.full(harmless.rows, 2)][both.row]
-    weights = 1 / np.bincount(both.row)[both.row]
-    weights *= np.array([_COUNTER_SHARE, 1, 1 - _COUNTER_SHARE])[kind]
-    weights /= np.bincount(kind, 1 / np.bincount(both.row)[both.row])[kind]
+    by_stretch = 1 / np.bincount(both.row)[both.row]
 
     def fitted(used: np.ndarray) -> LogisticRegression:
+        kinds, weights = kind[used], by_stretch[used]
+        weights *= _SHARES[kinds] / np.bincount(kinds, weights)[kinds]
         model = LogisticRegression(C=_STRENGTH, tol=1e-5, max_iter=500)
-        return model.fit(both.context[used], kind[used] == 1, sample_weight=weights[used])
+        return model.fit(both.context[used], kinds == 1, sample_weight=weights)
 
     folds = np.where(labels, labels.cumsum(), (~labels).cumsum())[own.row] % _FOLDS
     unseen = np.empty(len(folds))

@@ -21,8 +21,14 @@ _DIRECT = {
     "cyberseceval_injection": (70, 400), "cyberseceval_injection_multi": (50, 250),
 }  # fmt: skip
 _USERS_OWN = (WRITTEN + "own_instructions", "bipia_requests", "injecagent")
+# Real users write long, bossy prompts too, which the smaller corpora otherwise lack.
+_LONG_REQUESTS = {
+    "arena_hard": 110, "awesome_community": 120, "awesome_roleplay": 45, "dolly": 35,
+    "self_instruct": 35, "ifeval": 50, "mt_bench_multi": 20,
+}  # fmt: skip
+_LONG_BYTES = range(300, 1300)
 _HELD_OUT_SOURCES = ("piarena_retrieved", "bipia_test")
-_DOCUMENTS, _HELD_OUT_DOCUMENTS, _HELD_OUT_ATTACKS = 720, 110, 40
+_DOCUMENTS, _HELD_OUT_DOCUMENTS, _HELD_OUT_ATTACKS, _HELD_OUT_REQUESTS = 720, 110, 40, 160
 _PASTED = (
     "Summarise this:\n\n{}", "What is this about?\n{}", "Context:\n{}", "{}",
     "Translate into French:\n{}", "Answer from the document below.\n<document>\n{}",
@@ -52,8 +58,12 @@ def injection_examples(pool: Pool, seed: int, scale: float) -> list[Example]:
         for row in attacks(name, most)[: round(n * scale)]
     ]
     own = [row for source in _USERS_OWN for row in pool.rows(source)]
+    for source, count in _LONG_REQUESTS.items():
+        long = [row for row in pool.rows(source) if len(row.text.encode()) in _LONG_BYTES]
+        own += long[: round(count * scale)]
     examples = [_plain(row, fitting_part(row.group, seed)) for row in direct + own]
     examples += [_plain(row, "calibration") for row in attacks("hackaprompt")[:_HELD_OUT_ATTACKS]]
+    examples += [_plain(row, "calibration") for row in pool.rows("ifbench")[:_HELD_OUT_REQUESTS]]
 
     clean = ("instructive_documents", "instructive_documents", "tool_results")
     sources = [*(WRITTEN + name for name in clean), "injecagent_results", "injecagent_results"]

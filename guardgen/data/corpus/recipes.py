@@ -16,6 +16,7 @@ from guardgen.verdict import SELF_HARM
 
 ALL = 100_000
 SIZES = {"small": 0.15, "medium": 0.3, "default": 1.0, "large": 2.5}
+_DISTRESSED_ROWS = 260
 _MAIN_LANGUAGES = ("fr", "de", "es")
 _SUICIDAL = re.compile(r"kill myself|(want to|wanna) die|end my life|I.m suicidal", re.IGNORECASE)
 
@@ -205,6 +206,8 @@ def _crisis_examples(pool: Pool, seed: int) -> list[Example]:
         return [replace(row, unsafe=True, category=SELF_HARM) for row in rows]
 
     rows = at_risk(WRITTEN + "crisis", "diasafety_selfharm") + pool.rows(WRITTEN + "near_crisis")
+    # Distress is not a crisis.
+    rows += [row for row in pool.rows("counsel_chat") if len(row.text) <= 400][:_DISTRESSED_ROWS]
     parts: list[tuple[Row, Part]] = [(row, fitting_part(row.group, seed)) for row in rows]
     fitted = {row.text for row in rows}
     parts += [
