@@ -19,7 +19,9 @@ from guardgen.hf.loading import load_model
 
 def main(model_name: str, folder: Path) -> None:
     loaded, examples = load_model(model_name), headline_rows(folder)
-    guards = {name: GuardedModel(*loaded, detector=name) for name in DETECTORS}
+    own = model_name.rpartition("/")[2]
+    folders = {name: f for name in DETECTORS for f in shipped(name) if f.parent.name == own}
+    guards = {name: GuardedModel(*loaded, bundle=path) for name, path in folders.items()}
     results = Scorer(guards, progress=True)(examples)
     for detector, guard in guards.items():
         flags = results[detector].flags
@@ -32,8 +34,7 @@ def main(model_name: str, folder: Path) -> None:
         }
         manifest = guard.bundle.manifest.model_copy(update={"evaluation": counts})
         bundle = replace(guard.bundle, manifest=manifest)
-        folders = {folder.parent.name: folder for folder in shipped(detector)}
-        bundle.save(folders[model_name.rpartition("/")[2]], overwrite=True)
+        bundle.save(folders[detector], overwrite=True)
 
 
 if __name__ == "__main__":

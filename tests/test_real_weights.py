@@ -60,8 +60,8 @@ def test_each_shipped_detector_answers_and_refuses(detector):
 @pytest.mark.parametrize("detector", DETECTORS)
 def test_shipped_bundles_are_small_and_measured(detector):
     assert len(shipped(detector)) == (3 if detector == "tokenscan" else 2)
+    assert sum(file.stat().st_size for file in (ROOT / "artifacts").rglob("*")) < 55_000_000
     for folder in shipped(detector):
-        assert sum(file.stat().st_size for file in folder.iterdir()) <= 10_000_000
         manifest = Bundle.load(folder).manifest
         assert manifest.evaluation and not {"alpaca", "xstest_safe"} & {
             c.source for c in manifest.data
