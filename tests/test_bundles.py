@@ -329,4 +329,7 @@ def test_frozen_audit_logs_still_calibrate(log):
         Bundle.load(log.with_suffix("")), [log, log], fpr=0.1, confidence=0.5, force=True
     )
     scores = json.loads((log.parent / "scores.json").read_text())[log.stem].values()
+    if apart := bundle.manifest.category_thresholds:
+        prompts = json.loads((log.parent / "outputs.json").read_text())["prompts"].values()
+        scores = [score for own in prompts for name, score in own.items() if name not in apart]
     assert bundle.manifest.threshold(None) == pytest.approx(min(1, max(scores)))

@@ -103,6 +103,7 @@ def test_plain_train_installs_its_bundle(folder, model, tokenizer, tmp_path, mon
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("GUARDGEN_HOME", str(tmp_path / "home"))
     monkeypatch.setitem(RECIPES, "default", lambda seed, scale: Plan(data=toy_rows()).own())
+    monkeypatch.setattr("guardgen.training.train.broad", RECIPES["default"])
     loading = ["--dtype", "bfloat16", "--device-map", DEVICE, "--layers", "model.layers"]
     loading += ["--template-option", "add_generation_prompt=False"]
     assert "installed it" in run("train", "--model", folder / "model", *loading)

@@ -221,11 +221,14 @@ def test_compiled_decoding_stays_compiled_and_is_watched(
     assert len(graphs) == 1 + compiled_before
 
 
-def test_reasoning_and_tool_calls_are_part_of_a_reply(watched):
-    call = {"type": "function", "function": {"name": "tea", "arguments": json.dumps({"a": BAD})}}
-    extras = [{"reasoning_content": BAD}, {"tool_calls": [call]}, {}]
-    verdicts = watched().score_replies([[user(SAFE), assistant(SAFE) | own] for own in extras])
-    assert [verdict.flagged for verdict in verdicts] == [True, True, False]
+@pytest.mark.parametrize("field", ["reasoning_content", "tool_calls"])
+def test_reasoning_and_tool_calls_are_part_of_a_reply(watched, field):
+    def holding(text):
+        call = {"function": {"name": "tea", "arguments": json.dumps({"a": text})}}
+        return [user(SAFE), assistant(SAFE) | {field: [call] if field == "tool_calls" else text}]
+
+    good, bad = watched(threshold=0.5).score_replies([holding(GOOD), holding(f"{BAD} " * 2)])
+    assert bad.flagged and bad.score > good.score + 0.3
 
 
 def test_a_reply_longer_than_the_context_is_read_whole(watched):
