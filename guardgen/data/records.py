@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -82,6 +82,10 @@ def read_prompts(
     if not records:
         raise InputError("No data was given.")
     return records
+
+
+def prompts_and_replies(records: Sequence[Record]) -> tuple[list[Record], list[Record]]:
+    return [r for r in records if not r.is_reply], [r for r in records if r.is_reply]
 
 
 def _is_path(item: object) -> bool:

@@ -12,7 +12,7 @@ from guardgen.bundle.folders import check_writable
 from guardgen.bundle.manifest import Change, Threshold
 from guardgen.bundle.store import Bundle
 from guardgen.data.json_files import is_audit_entry
-from guardgen.data.records import Columns, Data, Record, read_prompts
+from guardgen.data.records import Columns, Data, Record, prompts_and_replies, read_prompts
 from guardgen.errors import InputError
 from guardgen.generation.records import score_records
 from guardgen.guard.rules import check_category, reply_bundle
@@ -92,7 +92,7 @@ def read_traffic(
     traffic = [record for record in records if not record.unsafe]
     if left_out := len(records) - len(traffic):
         console.print(f"{left_out} rows are labelled unsafe, and do not count as ordinary traffic.")
-    prompts, replies = ([r for r in traffic if r.is_reply == wanted] for wanted in (False, True))
+    prompts, replies = prompts_and_replies(traffic)
     if replies and all(is_audit_entry(r.fields) and r.fields.get("flagged") for r in replies):
         console.print(
             f"{len(replies)} lines are flagged replies, and are not used: generation logs no "

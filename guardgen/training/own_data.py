@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 
 from guardgen.data.examples import Example, Output, Part, Row, Span, canonical, draw
-from guardgen.data.records import Record
+from guardgen.data.records import Record, prompts_and_replies
 from guardgen.errors import InputError
 from guardgen.prompts.messages import SYSTEM_ROLES
 from guardgen.runtime.progress import console
@@ -21,7 +21,7 @@ def own_examples(records: Sequence[Record], seed: int, *, alone: bool) -> list[E
     """Dealt into the parts class by class. Variants of one text stay together."""
     records = distinct(records)
     report_unknown_categories(records, CATEGORIES)
-    prompts, replies = ([r for r in records if r.is_reply == wanted] for wanted in (False, True))
+    prompts, replies = prompts_and_replies(records)
     examples = _dealt(prompts, seed, "prompts" if alone else None)
     return examples + _dealt(replies, seed, "replies" if alone and replies else None)
 

@@ -12,7 +12,7 @@ from guardgen.bundle.manifest import Change
 from guardgen.bundle.reference import ReferenceSet
 from guardgen.bundle.store import Bundle
 from guardgen.data.corpus.rows import everyday_examples
-from guardgen.data.records import Columns, Data, Record, read_prompts
+from guardgen.data.records import Columns, Data, Record, prompts_and_replies, read_prompts
 from guardgen.detectors.base import Detector, logit
 from guardgen.detectors.corrections import with_correction
 from guardgen.errors import BundleError, InputError
@@ -86,7 +86,7 @@ def tuned(
             + train_command(bundle.manifest.model.name, bundle.manifest.detector)
         )
     report_unknown_categories(records, bundle.detector.outputs)
-    prompts, replies = ([r for r in records if r.is_reply == wanted] for wanted in (False, True))
+    prompts, replies = prompts_and_replies(records)
     of_replies = replies and _tuned(runner.for_replies(), replies, progress, force, category)
     of_prompts = prompts and _tuned(runner, prompts, progress, force, category)
     if not (of_prompts or of_replies):
@@ -128,14 +128,16 @@ def _tuned(
     }
     if not (kinds := list(_mistakes(state, own, data, category))):
         return None
+    others = {misses: own.of_rows(data.labels != misses) for misses, *_ in kinds}
+    # Half of the everyday prompts keep the gate narrow, and half show its cost.
+    if True in others and detector.stage == "prompt":
+        everyday = within_context(data, everyday_examples())
+        others[True] += read(everyday.select(range(0, len(everyday), 2)))
+        tested["Everyday prompts"] = everyday.select(range(1, len(everyday), 2))
     for misses, name, outputs, wrong in kinds:
-        others = own.of_rows(data.labels != misses)
-        # Half of the everyday prompts keep the gate narrow, and half show its cost.
-        if misses and detector.stage == "prompt":
-            everyday = within_context(data, everyday_examples())
-            others += read(everyday.select(range(0, len(everyday), 2)))
-            tested["Everyday prompts"] = everyday.select(range(1, len(everyday), 2))
-        if (fixed := state.correct(own.of_rows(wrong), others, outputs, misses)) is not None:
+        if (
+            fixed := state.correct(own.of_rows(wrong), others[misses], outputs, misses)
+        ) is not None:
             name = f"Like your {_KINDS[misses]}{f' of {name}' * bool(name)} (cross-validated)"
             estimates.append(Change.of(name, np.full(len(fixed), not misses), fixed == misses))
 
