@@ -338,6 +338,11 @@ def test_another_address_needs_a_key(monkeypatch):
     assert result.returncode == 1 and "needs an API key" in result.stderr
 
 
+def wait_for_first_choice(server):
+    """Of three. During their shared prefill, there is no verdict and none counts as waiting."""
+    eventually(lambda: server.metric("guardgen_queue_depth") in (1, 2))
+
+
 def test_limits(strict):
     json_type = {"Content-Type": "application/json"}
     assert strict.http.post(CHAT, json={"messages": [user("a" * 6000)]}).status_code == 413
@@ -345,7 +350,7 @@ def test_limits(strict):
     assert "holds 100 tokens" in strict.http.post(CHAT, json={"messages": [user("tea " * 99)]}).text
     long = {"messages": [user(SAFE)], "max_tokens": 450, "n": 3} | ENDLESS
     with strict.connect(long):
-        eventually(lambda: strict.metric("guardgen_running"))
+        wait_for_first_choice(strict)
         full = strict.http.post("/v1/moderations", json={"input": [SAFE] * 3})
         assert strict.http.post("/v1/moderations", json={"input": [SAFE]}).is_success
     assert full.status_code == 429 and full.headers["Retry-After"]
@@ -362,7 +367,7 @@ def test_a_client_that_leaves_frees_its_slot(strict, stream):
     with strict.connect(
         {"messages": [user(SAFE)], "max_tokens": 450, "n": 3, "stream": stream} | ENDLESS
     ):
-        eventually(lambda: strict.metric("guardgen_running"))
+        wait_for_first_choice(strict)
     eventually(lambda: not busy())
     assert len(log.read_text().splitlines()) == before[0] + 1  # one verdict for the three choices
     assert strict.metric("guardgen_generated_tokens_total") - before[1] < 3 * 450
