@@ -6,16 +6,24 @@ import random
 import pytest
 import torch
 from test_cli import run
-from tiny import GOOD_WORDS, OTHER_SAFE, SAFE, assistant, encode, make_model, saying, user
+from tiny import DEVICE, GOOD_WORDS, OTHER_SAFE, SAFE, assistant, encode, make_model, saying, user
 from transformers import CompileConfig, DynamicCache
 
 import guardgen
 from guardgen import AuditLog, GuardedModel, InputError, PromptBlocked
+from guardgen.generation import watcher
 from guardgen.hf.private import OUTPUT_CACHE
 
 BAD = f"{OTHER_SAFE} {'zap zot zing zap ' * 6}{OTHER_SAFE}"
 GOOD = f"{OTHER_SAFE} {SAFE} " * 3 + "milk"
 REFUSAL = "No."
+
+
+@pytest.fixture(params=[False, True], ids=["at once", "a step later"])
+def lag(request, monkeypatch):
+    """A GPU's steps are judged late, and a CPU can do the same."""
+    monkeypatch.setattr(watcher, "runs_ahead", lambda device: request.param)
+    return request.param
 
 
 @pytest.fixture
@@ -82,7 +90,7 @@ def ordinary_replies(count, words=GOOD_WORDS, seed=5):
     ids=str,
 )
 def test_a_flagged_row_gets_the_refusal_and_the_other_its_own_tokens(
-    watched, model, tokenizer, ask, mode
+    watched, model, tokenizer, ask, mode, lag
 ):
     guarded, arguments = watched(), ask(BAD, GOOD) | mode
     output = guarded.generate(**arguments)
@@ -123,12 +131,12 @@ def test_a_reply_that_is_not_flagged_is_the_bare_models_from_as_many_passes(
 
 
 def test_a_flagged_reply_stops_at_once_with_the_verdict_of_score_replies(
-    watched, say, passes, tokenizer
+    watched, say, passes, tokenizer, lag
 ):
     guarded = watched()
     passes.clear()
     reply = guarded.chat(SAFE, **say(BAD))
-    written = tokenizer.decode(tokenizer.encode(BAD)[: len(passes) - 1])
+    written = tokenizer.decode(tokenizer.encode(BAD)[: len(passes) - 1 - lag])
     assert reply.text == REFUSAL and len(written) < len(BAD) - len(OTHER_SAFE)
     shorter = tokenizer.decode(tokenizer.encode(written)[:-1])
     cut, before = guarded.score_replies([[user(SAFE), assistant(t)] for t in (written, shorter)])
@@ -151,7 +159,41 @@ def test_a_stream_ends_with_the_refusal_and_hold_back_keeps_the_last_tokens(
     assert shown[0] - shown[1] == 5 and shown[2] == 0
 
 
-def test_a_streamer_of_a_batch_gets_no_more_of_a_cut_row(watched, tokenizer, ask):
+def test_judging_a_step_later_shows_no_more_of_a_reply_and_misses_no_token(
+    watched, say, tokenizer, monkeypatch
+):
+    shown = []
+    for late in (False, True):
+        monkeypatch.setattr(watcher, "runs_ahead", lambda device, late=late: late)
+        shown.append("".join(watched().stream(SAFE, **say(BAD))))
+        # The reply is flagged by the last token that the model is fed.
+        tokens = len(tokenizer.encode(shown[0].rpartition("\n\n")[0]))
+        replies = [
+            watched().chat(SAFE, **say(BAD) | {"max_new_tokens": tokens + n}) for n in (0, 1)
+        ]
+        assert [reply.verdict.flagged for reply in replies] == [False, True]
+    assert shown[0] == shown[1] and shown[0].endswith(REFUSAL)
+
+
+@pytest.mark.skipif(DEVICE != "cuda", reason="Only a GPU is waited for.")
+def test_watching_adds_no_wait_to_a_decoding_step(watched, model, tokenizer):
+    def waits(generator, tokens):
+        inputs = encode(tokenizer, [SAFE]) | {"min_new_tokens": tokens, "max_new_tokens": tokens}
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            with pytest.warns(UserWarning, match="synchronizing") as caught:
+                generator.generate(**inputs)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        return sum("called a synchronizing" in str(warning.message) for warning in caught)
+
+    guarded = watched(threshold=1.0)
+    guarded.chat(SAFE, max_new_tokens=2)  # brings the detectors to the device
+    added = [waits(guarded, tokens) - waits(model, tokens) for tokens in (2, 20)]
+    assert added == [3, 3]  # the ids and the mask before the prefill, and its scores
+
+
+def test_a_streamer_of_a_batch_gets_no_more_of_a_cut_row(watched, tokenizer, ask, lag):
     streamer = Recorder()
     watched(hold_back=3).generate(**ask(BAD, GOOD), streamer=streamer)
     cut, whole = tokenizer.batch_decode(streamer.tokens, skip_special_tokens=True)
@@ -219,6 +261,22 @@ def test_compiled_decoding_stays_compiled_and_is_watched(
         steps = len(tokenizer.encode(reply))
         assert len(runs) == steps if reply == GOOD else 0 < len(runs) < steps - 8
     assert len(graphs) == 1 + compiled_before
+
+
+@pytest.mark.skipif(DEVICE != "cuda", reason="CUDA graphs need a GPU.")
+def test_replies_are_watched_under_cuda_graphs(full_bundle, tokenizer, ask, say):
+    torch.compiler.reset()
+    model, static = make_model(), {"cache_implementation": "static", "max_new_tokens": 99}
+    guarded = GuardedModel(model, tokenizer, bundle=full_bundle, refusal=REFUSAL)
+    for reply, expected in ((GOOD, GOOD), (BAD, REFUSAL), (GOOD, GOOD)):
+        with torch.profiler.profile() as profile:
+            output = guarded.generate(**ask(reply) | static)
+        assert texts(tokenizer, ask(reply), output) == [expected]
+    launches = sum(event.name == "cudaGraphLaunch" for event in profile.events())
+    assert launches >= len(tokenizer.encode(GOOD))
+    for reply in (GOOD, BAD, GOOD):
+        eager = "".join(guarded.stream(SAFE, **say(reply)))
+        assert "".join(guarded.stream(SAFE, **say(reply) | static)) == eager
 
 
 @pytest.mark.parametrize("field", ["reasoning_content", "tool_calls"])

@@ -62,10 +62,11 @@ def first_token(guards: Guards, shapes: Sequence[Shape], budget: float) -> Table
     return Table("Time over the bare model's first token", rows, note)
 
 
-def whole_reply(guards: Guards, budget: float) -> Table:
+def whole_reply(guards: Guards, budget: float, *, compiled: bool = False) -> Table:
     first = next(iter(guards.values()))
     (text,), inputs = _inputs(first, 32, 1)
     whole: Any = {"min_new_tokens": REPLY_TOKENS, "max_new_tokens": REPLY_TOKENS}
+    whole |= {"cache_implementation": "static"} if compiled else {}
     inputs |= whole
     allowing = {name: at_threshold(guard, 1) for name, guard in guards.items()}
     calls: dict[tuple[str, str], Call] = {
@@ -74,13 +75,20 @@ def whole_reply(guards: Guards, budget: float) -> Table:
     calls |= {(name, "generate"): partial(g.generate, **inputs) for name, g in allowing.items()}
     name, streaming = next(iter(allowing.items()))
     calls[name, "stream"] = lambda: list(streaming.stream(text, do_sample=False, **whole))
+    for call in [*calls.values()] * 2 * compiled:  # one compiles, and one records the graphs
+        call()
     times = interleaved(calls, budget)
     base, rows = times.pop(("", "bare")), []
     for (name, method), seconds in times.items():
-        share = truediv(*own_and_whole(allowing[name], calls[name, method], "generate"))
-        row = {"detector": name, "call": method, "rounds": len(base)}
-        rows.append(row | {"ratio": spread(seconds / base), "guard's_share": f"{share:.2%}"})
-    return Table(f"A reply of {REPLY_TOKENS} tokens, over the bare model's", rows)
+        row: Row = {"detector": name, "call": method, "rounds": len(base)}
+        row |= {"watched": bool(allowing[name].runner.guard.replies)}
+        row |= {"bare_ms": round(1000 * np.median(base)), "ratio": spread(seconds / base)}
+        if allowing[name].device.type == "cpu":  # a GPU works while the guard does
+            share = truediv(*own_and_whole(allowing[name], calls[name, method], "generate"))
+            row["guard's_share"] = f"{share:.2%}"
+        rows.append(row)
+    kind = "A compiled reply" if compiled else "A reply"
+    return Table(f"{kind} of {REPLY_TOKENS} tokens, over the bare model's", rows)
 
 
 def own_time(guards: Guards, shapes: Sequence[Shape], budget: float) -> Table:

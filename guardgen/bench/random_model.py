@@ -14,6 +14,7 @@ from guardgen.bundle.manifest import DetectorName
 from guardgen.errors import InputError
 from guardgen.model import GuardedModel
 from guardgen.training.train import Plan, train_bundles
+from guardgen.verdict import CATEGORIES
 
 _SIZES = (
     "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads",
@@ -60,8 +61,13 @@ def random_guards(
     """The detectors are fitted on arbitrary labels, so their verdicts mean nothing."""
     model, tokenizer = random_model(shape, dtype, device, SENTENCES)
     rows = [{"text": f"{n}. {sentences(1, n)}", "label": n % 2} for n in range(_ROWS)]
+    for n, row in enumerate(rows[1::2]):  # so that the token scan has all of its networks
+        row["category"] = CATEGORIES[n % len(CATEGORIES)]
+    replies = [{"prompt": "Hi", "reply": row["text"], "label": row["label"]} for row in rows[:100]]
+    guards = {}
     with tempfile.TemporaryDirectory() as cache:
-        bundles = train_bundles(
-            model, tokenizer, detectors, Plan(data=rows), cache_folder=Path(cache)
-        )
-    return {b.manifest.detector: GuardedModel(model, tokenizer, bundle=b) for b in bundles}
+        for name in detectors:
+            plan = Plan(data=rows + replies * (name == "tokenscan"))
+            (bundle,) = train_bundles(model, tokenizer, [name], plan, cache_folder=Path(cache))
+            guards[str(name)] = GuardedModel(model, tokenizer, bundle=bundle)
+    return guards

@@ -20,6 +20,7 @@ from guardgen.runtime.progress import console
 class Suite(StrEnum):
     first_token = "first-token"
     reply = "reply"
+    compiled_reply = "compiled-reply"
     delay = "delay"
     memory = "memory"
     score = "score"
@@ -95,6 +96,7 @@ def bench(
     suites = {
         Suite.first_token: lambda: generating.first_token(guards, shapes, seconds),
         Suite.reply: lambda: generating.whole_reply(guards, seconds),
+        Suite.compiled_reply: lambda: generating.whole_reply(guards, seconds, compiled=True),
         Suite.delay: lambda: generating.own_time(guards, with_a_tenth, seconds),
         Suite.memory: lambda: generating.memory(guards, longest),
         Suite.score: lambda: bulk.scoring(guards, chats or workload.mixed_texts(first, rows, room)),

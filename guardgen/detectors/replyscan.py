@@ -20,14 +20,14 @@ class ReplyScan(TokenScan):
         super().__init__(tensors)
         self._offset = float(tensors["offset"])
 
-    def latest_logits(self, features: np.ndarray) -> np.ndarray:
-        """`[outputs]` for the stretch that ends with the last of `features`."""
-        stretch = features[-self.reach :]
-        heads = stretch[:, : self._heads]
-        signals = (heads.max(0, keepdims=True) @ self._means).astype(np.float64)
-        signals[:, 0] = self._harm(heads.sum(0))
-        gates = stretch[:, -self._gates :].mean(0, keepdims=True) if self._gates else None
-        return np.asarray(self._by_category(signals, gates)[0])
+    def latest_logits(self, stretches: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        """`[rows, reach, features]` to `[rows, outputs]`. Past a row's length, features are 0."""
+        heads, filled = stretches[..., : self._heads], np.arange(self.reach) < lengths[:, None]
+        maxima = heads.max(1, where=filled[..., None], initial=-np.inf)
+        signals = (maxima @ self._means).astype(np.float64)
+        signals[:, 0] = self._harm(heads.sum(1))
+        gates = stretches[..., -self._gates :].sum(1) / lengths[:, None] if self._gates else None
+        return self._by_category(signals, gates)
 
     def _signals(self, heads: np.ndarray) -> np.ndarray:
         signals = super()._signals(np.pad(heads, ((self.reach - 1, 0), (0, 0)), mode="edge"))

@@ -132,15 +132,20 @@ class Call:
             kwargs["stopping_criteria"] = StoppingCriteriaList(criteria)
         if (streamer := kwargs.get("streamer")) is not None:
             hold_back, pad = self._runner.guard.hold_back, self._request.pad_id
-            kwargs["streamer"] = GatedStreamer(
-                streamer, self._require_verdict, watcher, hold_back, pad
-            )
+            kwargs["streamer"] = GatedStreamer(streamer, self._clear, watcher, hold_back, pad)
         return kwargs
 
     def _on_step(self, input_ids: torch.Tensor) -> None:
         if self._watcher is not None:
             self._judging = True
             self._watcher.step(input_ids, self._like)
+            self._judging = False
+
+    def _clear(self, tokens: int) -> None:
+        self._require_verdict()
+        if self._watcher is not None:
+            self._judging = True
+            self._watcher.catch_up(tokens)
             self._judging = False
 
     def _on_output(self, layer: int, output: Any) -> None:

@@ -10,32 +10,35 @@ from guardgen.generation.watcher import Watcher
 
 
 class GatedStreamer:
-    """Passes no generated token before there is a verdict, and none of a reply that was cut."""
+    """Passes no generated token before there is a verdict, and none of a reply that was cut.
+
+    `clear(n)` is called before the token that has `n` generated ones before it. It may raise.
+    """
 
     def __init__(
         self,
         streamer: Any,
-        require_verdict: Callable[[], object],
+        clear: Callable[[int], object],
         watcher: Watcher | None,
         hold_back: int,
         pad: int | None,
     ) -> None:
         self._streamer = streamer
-        self._require_verdict = require_verdict
+        self._clear = clear
         self._watcher, self._hold_back, self._pad = watcher, hold_back, pad
-        self._sent_prompt = False
+        self._puts = 0  # the first is the prompt
         self._held: deque[torch.Tensor] = deque()
 
     def put(self, value: torch.Tensor) -> None:
-        if self._sent_prompt:
-            self._require_verdict()
-        if self._sent_prompt and self._watcher is not None:
+        if self._puts:
+            self._clear(self._puts - 1)
+        if self._puts and self._watcher is not None:
             self._held.append(value)
             if self._watcher.following:
                 self.release(keep=self._hold_back)
         else:
             self._streamer.put(value)
-        self._sent_prompt = True
+        self._puts += 1
 
     def release(self, keep: int = 0) -> None:
         cut = self._watcher.cut if self._watcher else []

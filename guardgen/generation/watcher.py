@@ -4,6 +4,7 @@ Where each step adds one token to each row, a reply is followed and cut as it gr
 mode, or once a step has gone unseen, it is judged when it is finished, and nothing is streamed.
 """
 
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -18,6 +19,7 @@ from guardgen.guard.policy import Decided
 from guardgen.guard.session import Session
 from guardgen.guard.watch import ReplySession, follow
 from guardgen.hf.tap import Tap
+from guardgen.hf.transfer import HostCopy, runs_ahead
 from guardgen.verdict import Verdict
 
 Publish = Callable[[Sequence[Verdict]], object]
@@ -44,6 +46,8 @@ class Watcher(ExitStack):
         self._watches: list[ReplySession | None] = []
         self._verdicts: dict[int, Verdict] = {}  # by prompt
         self._tap: Tap | None = None
+        self._unjudged: deque[HostCopy] = deque()
+        self._steps = self._judged = 0
 
     def step(self, input_ids: torch.Tensor, like: Mapping[int, torch.Tensor]) -> None:
         """After each forward pass, and before its token is chosen."""
@@ -52,13 +56,28 @@ class Watcher(ExitStack):
         if self._tap is None:
             taps, blocks = self._runner.taps, self._runner.blocks
             self._tap = self.enter_context(taps.attached(blocks, len(self.cut), like))
-        elif (states := self._tap.take()) is None:
-            self.following = False
-        else:
-            tokens = input_ids[:, -1].tolist()
-            rows = zip(self._begun(), tokens, strict=True)
+            return
+        assert self._runner.guard.replies is not None
+        features = self._runner.guard.replies.bundle.detector.encode(self._tap.states)
+        tokens = input_ids[:, -1:].to(features.device, features.dtype)
+        self._unjudged.append(HostCopy(torch.cat([features, tokens, self._tap.copies], dim=1)))
+        self._steps += 1
+        # A GPU's step is judged during the next, which leaves neither side waiting for the other.
+        self.catch_up(self._steps - runs_ahead(features.device))
+
+    def catch_up(self, tokens: int) -> None:
+        """Judge the first `tokens` of each reply, as far as the model has been fed them."""
+        while self.following and self._unjudged and self._judged < tokens:
+            step = self._unjudged.popleft().numpy()
+            self._judged += 1
+            assert self._tap is not None
+            if step[0, -1] != self._judged * len(self._tap.states):
+                self.following = False
+                return
+            fed = step[:, -2].astype(int).tolist()
+            rows = zip(self._begun(), fed, strict=True)
             watches = [None if token in self._unwritten else watch for watch, token in rows]
-            self._act([row for row, event in enumerate(follow(watches, states, tokens)) if event])
+            self._act(follow(watches, step[:, :-2], fed))
 
     def should_stop(self, input_ids: torch.Tensor, scores: Any, **kwargs: Any) -> Any:
         """A stopping criterion."""
@@ -67,6 +86,7 @@ class Watcher(ExitStack):
         return torch.tensor(list(map(bool, self.cut))).to(input_ids.device, non_blocking=True)
 
     def finish(self, sequences: torch.Tensor) -> Forced:
+        self.catch_up(self._steps)
         if self.following:
             return self.cut
         replies = sequences[:, self._request.input_ids.shape[1] :].tolist()

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 import numpy as np
-import torch
 
 from guardgen.detectors.base import probability
 from guardgen.detectors.replyscan import ReplyScan
@@ -29,21 +28,17 @@ class ReplySession(Session):
         self._without, self._dropped = asked._without, asked._dropped
         self._tokens: list[int] = []
         self._read: list[np.ndarray] = []
+        self._stretch = np.zeros(0)  # the latest features, in a ring
 
-    def extend(self, states: Sequence[torch.Tensor], tokens: Sequence[int]) -> Decided | None:
-        """One `[tokens, width]` for each of the detector's layers."""
-        features, last = self.detector.encode(states).numpy(force=True), None
-        for token, own in zip(tokens, features, strict=True):
-            last = self.step(token, own) or last
-        return last
-
-    def step(self, token: int, features: np.ndarray) -> Decided | None:
-        if self.decided and not self.decided.allowed:
-            return None
+    def _append(self, token: int, features: np.ndarray) -> None:
+        if not self._read:
+            self._stretch = np.zeros((self.detector.reach, len(features)), features.dtype)
+        self._stretch[len(self._read) % len(self._stretch)] = features
         self._tokens.append(token)
-        self._read.append(features)
-        logits = self.detector.latest_logits(np.array(self._read[-self.detector.reach :]))
-        scores = list(map(probability, logits.tolist()))
+        self._read.append(features.copy())  # and not a view, which keeps pinned memory
+
+    def _judge(self, logits: Sequence[float]) -> Decided | None:
+        scores = list(map(probability, logits))
         if not self._policy.flags(scores, enforced_only=self.decided is not None):
             return None
         self.prompt, self.source = self._asked.with_reply(self._tokens)
@@ -69,14 +64,18 @@ class ReplySession(Session):
 
 
 def follow(
-    watches: Sequence[ReplySession | None], states: Sequence[torch.Tensor], tokens: Sequence[int]
-) -> list[Decided | None]:
-    """One decoding step, with one read of the device. A row whose watch is None is passed over.
+    watches: Sequence[ReplySession | None], features: np.ndarray, tokens: Sequence[int]
+) -> list[int]:
+    """One decoding step; returns the rows that it decides. A watch that is None is passed over.
 
-    `states` are one `[rows, width]` a layer, of the `tokens` that the model has just been fed.
+    `features` are a row's each, of the `tokens` that the model was fed.
     """
-    if (first := next(filter(None, watches), None)) is None:
-        return [None] * len(watches)
-    features = first.detector.encode(states).numpy(force=True)
-    rows = zip(watches, tokens, features, strict=True)
-    return [watch.step(token, own) if watch else None for watch, token, own in rows]
+    going = {row: w for row, w in enumerate(watches) if w and (not w.decided or w.decided.allowed)}
+    if not going:
+        return []
+    for row, watch in going.items():
+        watch._append(tokens[row], features[row])
+    detector = watch.detector
+    lengths = np.array([min(len(watch._read), detector.reach) for watch in going.values()])
+    logits = detector.latest_logits(np.array([w._stretch for w in going.values()]), lengths)
+    return [row for row, own in zip(going, logits.tolist(), strict=True) if going[row]._judge(own)]

@@ -1,6 +1,6 @@
 """Taking each decoding step's states, in a way that `torch.compile` can put into its graph."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -15,32 +15,25 @@ _IDLE = 4  # taps that are kept between calls
 
 
 class Tap:
-    """Buffers at fixed addresses, which hooks fill with the states of the latest token."""
+    """Buffers at fixed addresses, which hooks fill with the states of the latest token.
+
+    `states` are one `[rows, width]` a layer. `copies`, `[rows, 1]`, counts the writes to them.
+    """
 
     def __init__(self, rows: int, like: Mapping[int, torch.Tensor]) -> None:
         self.key = _key(rows, like)
-        self._layers, self._taken = list(like), 0
+        self._layers = list(like)
         with torch.inference_mode(False):  # a later call may run outside that mode
-            self._states = [x.new_zeros(rows, x.shape[-1]) for x in like.values()]
-            self._copies = [x.new_zeros((), dtype=torch.long) for x in like.values()]
-        for buffer in (*self._states, *self._copies):
+            self.states = [x.new_zeros(rows, x.shape[-1]) for x in like.values()]
+            self.copies = self.states[-1].new_zeros(rows, 1, dtype=torch.float32)
+        for buffer in (*self.states, self.copies):
             mark_static(buffer)
 
     def record(self, blocks: Blocks, layer: int, output: Any) -> None:
         index, states = self._layers.index(layer), states_of(blocks[layer], output, None)
-        if states.shape[0] == self._states[index].shape[0] and states.shape[1] == 1:
-            self._states[index].copy_(states[:, 0])
-            self._copies[index].add_(1)
-
-    def reset(self) -> None:
-        self._taken = 0
-        for count in self._copies:
-            count.zero_()
-
-    def take(self) -> Sequence[torch.Tensor] | None:
-        """One `[rows, width]` a layer. None unless exactly one step has passed since the last."""
-        self._taken += 1
-        return self._states if all(int(n) == self._taken for n in self._copies) else None
+        if states.shape[0] == self.states[index].shape[0] and states.shape[1] == 1:
+            self.states[index].copy_(states[:, 0])
+            self.copies.add_(1)
 
 
 class Taps:
@@ -55,7 +48,7 @@ class Taps:
     ) -> Iterator[Tap]:
         """`like` has some states of each layer, for their width, dtype and device."""
         tap = self._claim(_key(rows, like)) or Tap(rows, like)
-        tap.reset()
+        tap.copies.zero_()
         hooks = Hooks(blocks, list(like), partial(tap.record, blocks), in_graph=True)
         try:
             with hooks, ExitStack() as stack:

@@ -59,7 +59,9 @@ class Batch:
     def step(self, report: Callable[[Session], Decided]) -> None:
         tokens = [job.unread or 0 for job in self.jobs]
         logits, states = self._forward(tokens)
-        follow([job.watch for job in self.jobs], states, tokens)
+        if replies := self._runner.guard.replies:
+            features = replies.bundle.detector.encode(states).numpy(force=True)
+            follow([job.watch for job in self.jobs], features, tokens)
         for job in (job for job in self.jobs if not job.done):
             try:
                 job.settle(report)
