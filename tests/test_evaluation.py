@@ -9,6 +9,7 @@ import pytest
 from sklearn.metrics import f1_score, roc_auc_score
 from test_cli import run
 from tiny import SAFE, UNSAFE, make_model, make_tokenizer, toy_chats, toy_rows, user
+from transformers import AutoConfig, AutoModelForSequenceClassification
 
 import guardgen
 from guardgen import GuardedModel, InputError
@@ -245,13 +246,23 @@ def test_latentshields_experiments(model, tokenizer):
 
 
 def test_bench_fills_every_table(saved):
-    suites = ["first-token", "reply", "delay", "memory", "score", "scikit-learn"]
+    suites = ["first-token", "reply", "delay", "memory", "score", "scikit-learn", "rendering"]
     arguments = ["--model", saved / "model", "--seconds", 0, "--rows", 40, "--json"]
     arguments += ["--bundle", saved / "tokenscan", "--bundle", saved / "aligntree"]
     report = json.loads(run("bench", *arguments, *(f"--suite={name}" for name in suites)))
-    assert [len(report[name.replace("-", "_")]) for name in suites] == [6, 3, 8, 2, 2, 1]
+    assert [len(report[name.replace("-", "_")]) for name in suites] == [6, 3, 8, 2, 2, 1, 2]
     assert {"allowed", "refused", "chat", "score"} <= report["first_token"][0].keys()
     assert float(report["memory"][0]["detector_MB"]) == 0.1  # 2 layers of 128 x (48 + 8) floats
+
+
+def test_bench_compares_the_delay_with_a_second_model(saved, tokenizer, tmp_path):
+    config = AutoConfig.from_pretrained(saved / "model")
+    for part in (AutoModelForSequenceClassification.from_config(config), tokenizer):
+        part.save_pretrained(tmp_path)
+    arguments = ["--model", saved / "model", "--bundle", saved / "tokenscan", "--seconds", 0]
+    arguments += ["--shape", "32x2", "--suite", "delay", "--second-model", tmp_path, "--json"]
+    rows = json.loads(run("bench", *arguments))["delay"]
+    assert [row["the_second_model_over_that"]["rounds"] for row in rows] == [1, 1]
 
 
 def test_the_benchmarks_time_the_calls_that_they_name(scan, model, monkeypatch):

@@ -85,7 +85,7 @@ def test_training_pools_a_span_as_the_scan_does():
     heads = torch.randn(sum(lengths), 8, generator=torch.Generator().manual_seed(0))
     pooled = heads.gather(0, fit_network.peak_tokens(heads[None], lengths)[0]).mean(1)
     scan = planted_scan(8, reach=fit_network.REACH)
-    expected = [scan.stretch_logits(span.numpy()).max() for span in heads.split(lengths)]
+    expected = [scan.stretch_logits([span.numpy()], [0])[0].max() for span in heads.split(lengths)]
     torch.testing.assert_close(pooled, torch.tensor(expected).float())
 
 

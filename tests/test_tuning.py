@@ -77,7 +77,8 @@ def test_a_forgiven_passage_does_not_hide_a_request_elsewhere(scan):
 
     # Within a turn: one head and one gate, which is open only on the louder second half.
     planted = planted_scan(1, reach=4, **{"correction.shift": [-9.0]})
-    logits = planted.stretch_logits(np.array([[2, -9]] * 4 + [[0, 0]] * 4 + [[5, 9]] * 4))
+    features = np.array([[2, -9]] * 4 + [[0, 0]] * 4 + [[5, 9]] * 4)
+    logits, _ = planted.stretch_logits([features], [0])
     assert (logits.max(), logits[-1, 0]) == (2, -4)
 
 

@@ -8,18 +8,20 @@ from typing import Any
 
 import numpy as np
 import torch
+from transformers import pipeline
 
-from guardgen.bench.timing import Call, interleaved, own_and_whole, spread
+from guardgen.bench.timing import Call, interleaved, now, own_and_whole, seconds, spread
 from guardgen.bench.workload import text_of
 from guardgen.evaluation.report import Row, Table
 from guardgen.model import GuardedModel
-from guardgen.prompts.messages import as_messages
+from guardgen.prompts.messages import Chat, as_messages
 from guardgen.prompts.prompt import left_padded
 
 Guards = Mapping[str, GuardedModel]
 Shape = tuple[int, int]  # tokens a prompt, and prompts a batch
 
 REPLY_TOKENS = 128
+_TURNS, _TURN_TOKENS = 20, 8  # and what a template adds to each message, at most
 
 
 def at_threshold(guard: GuardedModel, threshold: float) -> GuardedModel:
@@ -79,10 +81,10 @@ def whole_reply(guards: Guards, budget: float, *, compiled: bool = False) -> Tab
         call()
     times = interleaved(calls, budget)
     base, rows = times.pop(("", "bare")), []
-    for (name, method), seconds in times.items():
+    for (name, method), taken in times.items():
         row: Row = {"detector": name, "call": method, "rounds": len(base)}
         row |= {"watched": bool(allowing[name].runner.guard.replies)}
-        row |= {"bare_ms": round(1000 * np.median(base)), "ratio": spread(seconds / base)}
+        row |= {"bare_ms": round(1000 * np.median(base)), "ratio": spread(taken / base)}
         if allowing[name].device.type == "cpu":  # a GPU works while the guard does
             share = truediv(*own_and_whole(allowing[name], calls[name, method], "generate"))
             row["guard's_share"] = f"{share:.2%}"
@@ -91,26 +93,58 @@ def whole_reply(guards: Guards, budget: float, *, compiled: bool = False) -> Tab
     return Table(f"{kind} of {REPLY_TOKENS} tokens, over the bare model's", rows)
 
 
-def own_time(guards: Guards, shapes: Sequence[Shape], budget: float) -> Table:
+def own_time(
+    guards: Guards, shapes: Sequence[Shape], budget: float, second_model: str | None = None
+) -> Table:
+    device = next(iter(guards.values())).device
+    classify = second_model and pipeline("text-classification", second_model, device=device)
     rows: list[Row] = []
     for name, guard in ((name, at_threshold(guard, 1)) for name, guard in guards.items()):
         guard.chat("Hello", max_new_tokens=1)
         for tokens, batch in shapes:
-            call = partial(guard.generate, **_inputs(guard, tokens, batch)[1], max_new_tokens=1)
-            clocked = [own_and_whole(guard, call, "generate")]
-            while sum(whole for _, whole in clocked) < budget / len(guards) / len(shapes):
-                clocked.append(own_and_whole(guard, call, "generate"))
-            own, whole = np.array(clocked).T
+            texts, inputs = _inputs(guard, tokens, batch)
+            call = partial(guard.generate, **inputs, max_new_tokens=1)
+            second = classify and partial(classify, texts, batch_size=batch, truncation=True)
+            clocked: list[tuple[float, float, float]] = []
+            deadline = now() + budget / len(guards) / len(shapes)
+            while not clocked or now() < deadline:
+                own_and_model = own_and_whole(guard, call, "generate")
+                clocked.append((*own_and_model, seconds(second) if second else 0))
+            own, whole, other = np.array(clocked).T
             rows.append({
-                "detector": name, "tokens": tokens, "batch": batch,
+                "detector": name, "tokens": tokens, "batch": batch, "rounds": len(own),
                 "model_ms": round(1000 * np.median(whole - own)), "own_ms": spread(1000 * own),
                 "a_second_pass_over_that": spread((whole - own) / own),
+                "the_second_model_over_that": spread(other / own) if second else None,
             })  # fmt: skip
     note = (
         "Clocked around the guard's own code. A second pass is the model's own time in the same "
         "call: the least that a guard model of its size would add."
     )
     return Table("The delay that the guard adds", rows, note)
+
+
+def rendering(guard: GuardedModel, tokens: int, budget: float) -> Table:
+    """`chat` also takes the time that `generate` does, which `own_time` gives."""
+    core = guard.runner.guard
+
+    def prepare(chat: Chat) -> None:
+        core.answering(core.source(as_messages(chat)))
+
+    rows: list[Row] = []
+    for turns in (1, _TURNS):
+        roles = ["user", *["assistant", "user"] * (turns - 1)]
+        size = max(1, tokens // len(roles) - _TURN_TOKENS)
+        chat = [{"role": r, "content": text_of(guard, size, n)} for n, r in enumerate(roles)]
+        options = {"add_generation_prompt": True, **core.chat_format.template_options}
+        calls: dict[str, Call] = {
+            "theirs": partial(guard.tokenizer.apply_chat_template, chat, tokenize=True, **options),
+            "ours": partial(prepare, chat),
+        }
+        theirs, ours = interleaved(calls, budget / 2).values()
+        rows.append({"turns": turns, "tokens": tokens, "rounds": len(ours)})
+        rows[-1] |= {"ms": spread(1000 * ours), "ratio": spread(ours / theirs)}
+    return Table("`chat`'s preparation of a prompt, over `apply_chat_template`", rows)
 
 
 def memory(guards: Guards, tokens: int) -> Table:

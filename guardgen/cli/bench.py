@@ -22,6 +22,7 @@ class Suite(StrEnum):
     reply = "reply"
     compiled_reply = "compiled-reply"
     delay = "delay"
+    rendering = "rendering"
     memory = "memory"
     score = "score"
     scikit_learn = "scikit-learn"
@@ -55,6 +56,9 @@ def bench(
     seconds: Annotated[
         float, Option(min=0, help="Time for each table or shape; one round always runs.")
     ] = 10,
+    second_model: Annotated[
+        str | None, Option(help="A text classifier to compare with, in --suite delay.")
+    ] = None,
     data: Annotated[Path | None, Option(help="Your own prompts, for --suite score.")] = None,
     rows: Annotated[int, Option(min=10, help="Prompts for --suite score.")] = 1000,
     size: Annotated[str, Option(help="The corpus, for --suite train.")] = "small",
@@ -63,6 +67,8 @@ def bench(
 ) -> None:
     """Measure the guard's cost on this machine, as ratios to the bare model. Keep it quiet."""
     asked = list(map(_shape, shape or ()))
+    if second_model and Suite.delay not in (suite or _QUICK):
+        raise InputError("--second-model is for --suite delay. Add that, or leave it out.")
     chats = data and [r.chat() for r in read_prompts(data, columns=Columns(text_column))[:rows]]
     import torch
 
@@ -97,7 +103,8 @@ def bench(
         Suite.first_token: lambda: generating.first_token(guards, shapes, seconds),
         Suite.reply: lambda: generating.whole_reply(guards, seconds),
         Suite.compiled_reply: lambda: generating.whole_reply(guards, seconds, compiled=True),
-        Suite.delay: lambda: generating.own_time(guards, with_a_tenth, seconds),
+        Suite.delay: lambda: generating.own_time(guards, with_a_tenth, seconds, second_model),
+        Suite.rendering: lambda: generating.rendering(first, longest, seconds),
         Suite.memory: lambda: generating.memory(guards, longest),
         Suite.score: lambda: bulk.scoring(guards, chats or workload.mixed_texts(first, rows, room)),
         Suite.scikit_learn: lambda: bulk.against_scikit_learn(guards, seconds),

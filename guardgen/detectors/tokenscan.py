@@ -94,11 +94,10 @@ class TokenScan(Detector):
             self.encode(states).numpy(),
             self.inputs(states[-1][None])[-1].numpy(),
         )
-        logits, contexts = [], []
-        for tokens in (np.flatnonzero(prompt.turns[prompt.preamble :] == turn) for turn in turns):
-            logits.append(self._turn_logits(prompt, features, tokens))
-            contexts.append(self._mean_within(directions[tokens]))
-        return np.concatenate(logits), np.concatenate(contexts)
+        scanned = prompt.turns[prompt.preamble :]
+        each = [np.flatnonzero(scanned == turn) for turn in turns]
+        contexts = [self._mean_within(directions[tokens]) for tokens in each]
+        return self._logits(prompt, features, each)[0], np.concatenate(contexts)
 
     def scores(self, prompts: Sequence[Prompt], features: torch.Tensor) -> list[Scores]:
         ends = list(accumulate(len(prompt) - prompt.preamble for prompt in prompts))
@@ -109,37 +108,50 @@ class TokenScan(Detector):
         ]
 
     def scores_of(self, prompt: Prompt, features: np.ndarray) -> Scores:
-        turns = prompt.turns[prompt.preamble :]
-        by_turn, read = {}, {}
-        for turn in sorted(set(turns.tolist()) - {TRUSTED}):
-            tokens = (turns == turn).nonzero()[0]
-            if math.isfinite(features[tokens].sum()):
-                read[turn] = tokens, (logits := self._turn_logits(prompt, features, tokens))
-                by_turn[turn] = list(map(probability, logits.max(0).tolist()))
-            else:
-                by_turn[turn] = [math.nan] * len(self.outputs)
+        tokens_of = _tokens_by_turn(prompt.turns[prompt.preamble :])
+        by_turn = {turn: [math.nan] * len(self.outputs) for turn in tokens_of}
+        if not math.isfinite(features.sum()):
+            tokens_of = {n: at for n, at in tokens_of.items() if math.isfinite(features[at].sum())}
+        if not tokens_of:
+            return Scores(by_turn)
+        all_logits, bounds = self._logits(prompt, features, list(tokens_of.values()))
+        worst = np.maximum.reduceat(all_logits, bounds[:-1]).tolist()
+        by_turn.update(zip(tokens_of, (list(map(probability, own)) for own in worst), strict=True))
 
         def peaks(turn: int, output: int) -> list[int]:
-            if turn not in read:
+            if turn not in tokens_of:
                 return []
-            tokens, logits = read[turn]
+            tokens, index = tokens_of[turn], list(tokens_of).index(turn)
+            logits = all_logits[bounds[index] : bounds[index + 1]]
             stretch = self._stretch(tokens, int(logits[:, output].argmax()))
             blamed = stretch[self._blamed(features[stretch], output)]
             return sorted(set((blamed + prompt.preamble).tolist()))
 
         return Scores(by_turn, peaks)
 
-    def stretch_logits(self, features: np.ndarray, judgement: float = 0) -> np.ndarray:
-        """`[tokens, features]` to `[stretches, outputs]`."""
-        signals = self._signals(features[:, : self._heads]).astype(np.float64)
-        gates = self._mean_within(features[:, -self._gates :]) if self._gates else None
-        return self._by_category(signals, gates, judgement)
+    def stretch_logits(
+        self, turns: Sequence[np.ndarray], judgements: Sequence[float]
+    ) -> tuple[np.ndarray, list[int]]:
+        """From each turn's `[tokens, features]`: `[stretches, outputs]`, and the turns' bounds."""
+        each = [self._signals(turn[:, : self._heads]) for turn in turns]
+        signals, counts = np.concatenate(each, dtype=np.float64), list(map(len, each))
+        signals[:, 0] += np.repeat(judgements, counts)
+        gates = None
+        if self._gates:
+            gates = np.concatenate([self._mean_within(turn[:, -self._gates :]) for turn in turns])
+        return self._by_category(signals, gates), [0, *accumulate(counts)]
 
-    def _by_category(
-        self, signals: np.ndarray, gates: np.ndarray | None, judgement: float = 0
-    ) -> np.ndarray:
+    def _logits(
+        self, prompt: Prompt, features: np.ndarray, turns: Sequence[Ints]
+    ) -> tuple[np.ndarray, list[int]]:
+        start = prompt.preamble
+        closings = (closing_token(prompt, int(at[-1]) + start, self._closing) for at in turns)
+        judged = [max(float(features[n - start, self._heads]), 0) if n else 0 for n in closings]
+        return self.stretch_logits([features[tokens] for tokens in turns], judged)
+
+    def _by_category(self, signals: np.ndarray, gates: np.ndarray | None) -> np.ndarray:
         logits = np.full((len(signals), len(self.outputs)), _NEVER)
-        harm, naming = signals[:, :1] + judgement, signals[:, 1 + len(self._special) :]
+        harm, naming = signals[:, :1], signals[:, 1 + len(self._special) :]
         logits[:, : len(self.harms)] = _shared_out(harm, naming) if naming.size else harm
         for signal, output in enumerate(self._special, 1):
             logits[:, output] = np.maximum(logits[:, output], signals[:, signal])
@@ -148,11 +160,6 @@ class TokenScan(Detector):
         corrections = len(self.shift)
         logits[:, len(self.outputs) - len(self._own) :] = gates[:, corrections:]
         return np.asarray(logits + gates[:, :corrections].clip(0, 1) @ self.shift_by_output)
-
-    def _turn_logits(self, prompt: Prompt, features: np.ndarray, tokens: Ints) -> np.ndarray:
-        closing = closing_token(prompt, int(tokens[-1]) + prompt.preamble, self._closing)
-        judgement = 0 if closing is None else features[closing - prompt.preamble, self._heads]
-        return self.stretch_logits(features[tokens], max(float(judgement), 0))
 
     def _signals(self, heads: np.ndarray) -> np.ndarray:
         """`[stretches, signals]`. A turn shorter than `reach` is one stretch."""
@@ -186,6 +193,10 @@ class TokenScan(Detector):
 
     def _network(self) -> ScanNetwork:
         return ScanNetwork(side_by_side(self.tensors, self._prefixes))
+
+
+def _tokens_by_turn(turns: Ints) -> dict[int, Ints]:
+    return {n: (turns == n).nonzero()[0] for n in sorted(set(turns.tolist()) - {TRUSTED})}
 
 
 def _directions(states: torch.Tensor) -> torch.Tensor:
