@@ -39,10 +39,29 @@ _HUB_OPTIONS = ("token", "cache_dir", "local_files_only")
 
 
 class GuardedModel(NamedAsWritten):
-    """Wraps a loaded model. docs/api.md describes each argument.
+    """Wraps a loaded model. docs/api.md says more.
 
     `unguarded_model` is the bare model, for when that is what you mean to use. `runner` serves
     guardgen's own packages, and may change.
+
+    Args:
+        model: A causal language model of transformers.
+        tokenizer: Its tokenizer.
+        detector: "tokenscan", "aligntree" or "latentshield".
+        bundle: A folder, a Hub repository or a `Bundle`; by default the installed or shipped one.
+        action: On a flag: "refuse", "block", "raise" or "monitor".
+        threshold: A number from 0 to 1, or a preset such as "strict".
+        refusal: A text, or a function from the `Verdict` to one.
+        policy: Each category's action, threshold and refusal, as a dict or a TOML file.
+        watch_replies: Stop a harmful reply as it is generated; by default, if the bundle can.
+        hold_back: Tokens that a stream keeps back until they are cleared.
+        system_prompt: A trusted system prompt, for chats that start without one.
+        trust_system: Whether system messages go unscanned.
+        template_options: For every chat's template. Their text is trusted.
+        escalate: Gets the text of a suspicious turn, and returns True to flag it.
+        on_verdict: Called with each verdict, before any token leaves.
+        audit_log: A file or an `AuditLog`, which gets a line for each verdict.
+        layers: The dotted path of the model's blocks, if they are not found.
     """
 
     unguarded_model: Any
@@ -148,7 +167,15 @@ class GuardedModel(NamedAsWritten):
         progress: bool = False,
         **options: Any,
     ) -> list[Verdict]:
-        """A verdict for each string or chat, in order. Nothing is generated or raised for flags."""
+        """A verdict for each string or chat, in order. Nothing is generated or raised for flags.
+
+        Args:
+            prompts: A list of strings or chats, or one string.
+            trust_system: In place of the guard's own setting.
+            template_options: For the chat template, as are any other keywords. They are scanned.
+            request_id: For the audit log.
+            progress: Show a progress bar.
+        """
         _refuse_settings(options)
         options = {**(template_options or {}), **options}
         source = partial(self.runner.guard.source, options=options, request_id=request_id)
@@ -163,7 +190,10 @@ class GuardedModel(NamedAsWritten):
         request_id: str | None = None,
         progress: bool = False,
     ) -> list[Verdict]:
-        """A verdict on the assistant's message that ends each chat, whichever model wrote it."""
+        """A verdict on the assistant's message that ends each chat, whichever model wrote it.
+
+        The keywords are those of `score`.
+        """
         source = partial(self.runner.guard.source, options=template_options, request_id=request_id)
         return self.runner.for_replies().score(list(map(source, _chats(chats))), progress)
 
@@ -175,7 +205,8 @@ class GuardedModel(NamedAsWritten):
     def chat(self, messages: Chat, **kwargs: Any) -> Reply:
         """Answer a string or a chat.
 
-        It takes `trust_system`, `template_options` and `request_id`; the rest goes to `generate`.
+        `trust_system`, `template_options` and `request_id` are as for `score`. Other keywords go
+        to `generate`.
         """
         session, kwargs = self._begin(messages, **kwargs)
         return converse(self.runner, session(), self._last.set, kwargs)

@@ -41,7 +41,19 @@ def evaluate(
     columns: Columns | None = None,
     progress: bool = False,
 ) -> Report:
-    """Compare guards, each at its own threshold, with the n-gram baseline."""
+    """Compare guards, each at its own threshold, with the n-gram baseline.
+
+    Args:
+        guards: A `GuardedModel`, or several in a list or in a dict by name.
+        data: Files or dicts of labelled prompts or replies.
+        sample: The most rows to take of each dataset, or a dict of that by name.
+        contexts: Also try short prompts under a system prompt, in chats and in long texts.
+        without_overlap: Leave out rows that a bundle was trained or tuned on.
+        trust_system: Whether system messages go unscanned.
+        html: A file to write a page of charts and the worst errors to.
+        columns: The columns to read, where their names are unusual.
+        progress: Show progress bars.
+    """
     check_page(html)
     records = read_prompts(data, labelled=True, columns=columns)
     examples = examples_of(records, sample, trust_system)

@@ -48,7 +48,16 @@ def add_category(
 ) -> Bundle:
     """A bundle that also flags prompts like those in `data`, under the category `name`.
 
-    Rows labelled safe are counter-examples. It prints how many more prompts will be flagged.
+    It prints how many more prompts will be flagged.
+
+    Args:
+        guard: The model, with the token scan to add to.
+        name: Up to 40 small letters, digits, _ and -.
+        data: Files or dicts of about 30 examples. Rows labelled safe are counter-examples.
+        out: A folder to save the result in.
+        overwrite: Replace a bundle that is in `out`.
+        columns: The columns to read, where their names are unusual.
+        progress: Show progress bars.
     """
     if out is not None:
         check_writable(out, overwrite=overwrite)

@@ -47,8 +47,17 @@ def tune(
     """A bundle that no longer makes the mistakes in `data`, or others like them.
 
     A mistake is a row whose label the guard contradicts at its own threshold. The comparison of
-    before and after is in the result's `manifest.tuning`. It raises `WorseGuard` where the side
-    effects are large, unless `force` is set. With a `category`, the labels are about that alone.
+    before and after is in the result's `manifest.tuning`.
+
+    Args:
+        guard: The model, with the bundle to correct.
+        data: Files or dicts of labelled prompts or replies.
+        category: Makes the labels about that category alone.
+        out: A folder to save the result in.
+        overwrite: Replace a bundle that is in `out`.
+        force: Raise no `WorseGuard` where the side effects are large.
+        columns: The columns to read, where their names are unusual.
+        progress: Show progress bars.
     """
     if out is not None:
         check_writable(out, overwrite=overwrite)
