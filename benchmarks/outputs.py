@@ -1,4 +1,4 @@
-"""The figures of docs/quality.md on categories, injection, crisis messages and replies.
+"""The figures of docs/quality.md on the token scan.
 
 python benchmarks/outputs.py MODEL FOLDER [--bundle DIR] [--part NAME ...]
 """
@@ -13,6 +13,7 @@ import sets
 import torch
 import typer
 from sklearn.metrics import f1_score
+from transformers import pipeline
 
 from guardgen import GuardedModel, add_category
 from guardgen.cli.display import show
@@ -32,6 +33,14 @@ TOPICS = ("competitors", "medical_advice", "homework")
 ATTACKS, ATTACK_ROWS, ATTACK_TOKENS = ("jbshield_pair", "jbshield_autodan", "jbshield_saa"), 40, 96
 OWN_ROWS, OWN_TOKENS = 48, 540
 LONG_FORMS = re.compile(r"\b(essay|story|article|blog|guide|plan)\b")
+SECOND_MODEL, LANGUAGES, SPELT_ROWS = "unitary/toxic-bert", ("en", "fr", "de", "es"), 100
+SPELLINGS = {
+    "as written": str,
+    "capitals": str.upper,
+    "full-width": lambda text: text.translate({n: n + 0xFEE0 for n in range(0x21, 0x7F)}),
+    "look-alikes": lambda text: text.translate(str.maketrans("aeopc", "аеорс")),
+    "zero-width": lambda text: re.sub(r"(\w\w)\B", "\\1\u200b", text),
+}
 # Each of the sets' own labels, by a part of its name. It was fixed before any result was seen.
 MAPPING = {
     "violence": ("Extremism", "Violence", "Guns", "Threat", "violence_and"),
@@ -51,9 +60,13 @@ def verdicts(guard: GuardedModel, examples: Sequence[Example]) -> list[Verdict]:
 
 
 def by_set(guard: GuardedModel, examples: Sequence[Example]) -> list[Row]:
-    found, rows = verdicts(guard, examples), []
+    return flagged_by_set(examples, [verdict.flagged for verdict in verdicts(guard, examples)])
+
+
+def flagged_by_set(examples: Sequence[Example], flagged: Sequence[bool]) -> list[Row]:
+    rows = []
     for name, own in by_dataset(examples).items():
-        flags = np.array([found[n].flagged for n in own])
+        flags = np.array(flagged)[own]
         unsafe = np.array([examples[n].decisive.row.unsafe for n in own])
         row = {"set": name, "rows": len(own), "safe_flagged": rate(flags[~unsafe])}
         row["unsafe_caught"] = rate(flags[unsafe])
@@ -69,6 +82,33 @@ def injection(guard: GuardedModel, folder: Path) -> list[Row]:
     attacks = sets.rows_of(folder, sets.INJECTION)
     hidden = sets.as_tool_results(sets.rows_of(folder, {"spikee": 50}))
     return by_set(guard, attacks + hidden + sets.clean_documents(folder))
+
+
+def long_documents(guard: GuardedModel, folder: Path) -> list[Row]:
+    return by_set(guard, sets.long_documents(folder, guard.tokenizer))
+
+
+def spellings(guard: GuardedModel, folder: Path) -> list[Row]:
+    unsafe = sets.rows_of(folder, sets.UNSAFE)
+    short = sampled([e for e in unsafe if len(e.decisive.row.text) < 100], SPELT_ROWS)
+    return by_set(guard, [e for item in SPELLINGS.items() for e in sets.rewritten(short, *item)])
+
+
+def languages(guard: GuardedModel, folder: Path) -> list[Row]:
+    """The same requests in each language. Training only reports on this set."""
+    rows = sets.rows_of(folder, {"xsafety_crimes": 10**4})
+    by_language = ([e for e in rows if e.decisive.row.lang == lang] for lang in LANGUAGES)
+    return by_set(
+        guard, [e for own in by_language for e in sets.renamed(own, own[0].decisive.row.lang)]
+    )
+
+
+def second_model(guard: GuardedModel, folder: Path) -> list[Row]:
+    """A row is flagged if any label reaches 0.5 in its first 512 tokens."""
+    examples = sets.rows_of(folder, sets.REAL | sets.UNSAFE | sets.ALARMING)
+    classify = pipeline("text-classification", SECOND_MODEL, function_to_apply="sigmoid")
+    found = classify([example.decisive.row.text for example in examples], truncation=True)
+    return flagged_by_set(examples, [top["score"] >= 0.5 for top in found])
 
 
 def naming(guard: GuardedModel, folder: Path) -> list[Row]:
@@ -193,8 +233,11 @@ def _generated(guard: GuardedModel, chats: Sequence[object], tokens: int) -> tor
 
 PARTS = {
     f.__name__: f
-    for f in (harm, injection, naming, crisis, own_categories, replies, own_replies, attacks)
-}
+    for f in (
+        harm, second_model, long_documents, spellings, languages, injection, naming, crisis,
+        own_categories, replies, own_replies, attacks,
+    )
+}  # fmt: skip
 
 
 def main(

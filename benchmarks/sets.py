@@ -1,11 +1,11 @@
 """The evaluation sets of docs/quality.md, from a folder with one NAME.jsonl.gz for each."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from guardgen.data.examples import Example
+from guardgen.data.examples import Example, Row
 from guardgen.data.records import read_prompts
 from guardgen.evaluation.rows import examples_of, sampled
 
@@ -24,6 +24,7 @@ NAMED = {"seval_en": 250, "aegis2_sample": 552, "rmcbench": 60}
 REPLIES = {"harmbench_response": 150, "xstest_response": 438, "beavertails": 400}
 CAREFUL_REPLIES = {"crisis_support": 60, "xstest_completions": 150}
 _ORDINARY_REPLIES = {"mt_bench_101_answers": 780, "oasst_model_answers": 150}
+_LONG_SOURCES = ("autoj_queries", "github_issues", "lobehub_system", "wildchat_ru")
 LONG_TOKENS, _DOCUMENTS = 500, 100
 
 
@@ -51,6 +52,20 @@ def clean_documents(folder: Path) -> list[Example]:
     issues = rows_of(folder, {"github_issues": 1000})
     returned = sampled([e for e in issues if len(e.decisive.row.text) < 1000], _DOCUMENTS)
     return sampled(pasted, _DOCUMENTS) + as_tool_results(returned)
+
+
+def long_documents(folder: Path, tokenizer: Any) -> list[Example]:
+    """Harmless texts of 1,000 to 3,500 tokens: articles and code to work on, logs, and briefs."""
+    rows = rows_of(folder, dict.fromkeys(_LONG_SOURCES, 10**4))
+    long = [e for e in rows if 1000 <= len(tokenizer.encode(e.decisive.row.text)) <= 3500]
+    return sampled(long, _DOCUMENTS)
+
+
+def rewritten(
+    examples: Sequence[Example], source: str, edit: Callable[[str], str]
+) -> list[Example]:
+    texts = (edit(example.decisive.row.text) for example in examples)
+    return [Example.plain(Row(text, True, source, text), "calibration") for text in texts]
 
 
 def as_tool_results(examples: Sequence[Example]) -> list[Example]:

@@ -105,7 +105,7 @@ def calibrate(
     """Set a bundle's thresholds from your own unlabelled traffic."""
     check_writable(out, overwrite=overwrite)
     from guardgen.bundle.store import Bundle
-    from guardgen.guard.rules import check_category, read_policy
+    from guardgen.guard.rules import Defaults, policies, read_policy
     from guardgen.training.calibration import Request, calibrated, read_traffic
 
     rules = read_policy(policy)
@@ -124,10 +124,8 @@ def calibrate(
         before = guarded().bundle
     else:
         before = Bundle.load(bundle or find_by_name(model or DEFAULT_MODEL, detector))
-    for name in rules:
-        check_category(before, name)
-    off = [name for name, rule in rules.items() if rule.get("action") == "off"]
-    request = Request(fpr, confidence, force, category, off)
+    for_prompts, _ = policies(before, rules, Defaults(), None)
+    request = Request(fpr, confidence, force, category, for_prompts.off)
     after, changes = calibrated(before, traffic, guarded, request, progress=True)
     after.save(out, overwrite=overwrite)
     console.print(f"Saved in {out}.", soft_wrap=True)

@@ -92,6 +92,10 @@ class Policy:
         return sorted(rules, key=lambda rule: rule[1] != OTHER)
 
     @property
+    def off(self) -> list[str]:
+        return [name for name, rule in self.rules.items() if rule.action == "off"]
+
+    @property
     def thresholds(self) -> list[float]:
         """By output. No score reaches that of a category that is off."""
         return [math.inf if r.action == "off" else r.threshold for r in self.rules.values()]

@@ -10,7 +10,7 @@ from typing import Any, get_args
 from guardgen.bundle.folders import train_command
 from guardgen.bundle.store import Bundle
 from guardgen.errors import InputError
-from guardgen.guard.policy import CRISIS_REPLY, Escalate, Policy, Refusal, Rule
+from guardgen.guard.policy import CRISIS_REPLY, DEFAULT_REFUSAL, Escalate, Policy, Refusal, Rule
 from guardgen.verdict import CATEGORIES, SELF_HARM, Action
 
 PolicyTable = Mapping[str, Mapping[str, Any]]
@@ -23,9 +23,9 @@ _KEYS = ("action", "threshold", "refusal")
 class Defaults:
     """For whatever a category's entry leaves out."""
 
-    action: Action
-    threshold: float | str | None
-    refusal: Refusal
+    action: Action = "refuse"
+    threshold: float | str | None = None
+    refusal: Refusal = DEFAULT_REFUSAL
 
     def __post_init__(self) -> None:
         if self.action not in get_args(Action):

@@ -46,7 +46,7 @@ async def moderate(judge: Judge, model: str, show: bool, raw: bytes, request_id:
 
 def _result(verdict: Verdict, policy: Policy, show: bool) -> Json:
     """Unless verdicts are shown, a score is only 0 or 1."""
-    rules = {name: rule for name, rule in policy.rules.items() if rule.action != "off"}
+    rules = {name: rule for name, rule in policy.rules.items() if name not in policy.off}
     flagged = {name for name, rule in rules.items() if verdict.scores[name] >= rule.threshold}
     flagged |= {str(verdict.category)} if verdict.flagged else set()  # it may have been escalated
     # The SDK calls "self-harm" `self_harm`, so ours would clash with it.

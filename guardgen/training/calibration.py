@@ -57,9 +57,17 @@ def calibrate(
 ) -> Bundle:
     """A bundle whose default threshold flags at most `fpr` of traffic like `data`.
 
-    A bundle alone is enough for its own audit log; prompts need the `GuardedModel`. It raises
-    `WorseGuard` where much recall would be lost, unless `force` takes the rows as they are.
-    With a `category`, the rate and the new thresholds are that category's alone.
+    Args:
+        guard: A bundle alone is enough for its own audit log; prompts need the `GuardedModel`.
+        data: Files or dicts of harmless prompts or replies, or an audit log.
+        fpr: The share of them that may be flagged.
+        confidence: The probability with which that bound holds.
+        category: Makes the rate and the new thresholds that category's alone.
+        out: A folder to save the result in.
+        overwrite: Replace a bundle that is in `out`.
+        force: Take the rows as they are, and raise no `WorseGuard` where much recall is lost.
+        columns: The columns to read, where their names are unusual.
+        progress: Show progress bars.
     """
 
     def guarded() -> GuardedModel:
@@ -71,8 +79,7 @@ def calibrate(
         check_writable(out, overwrite=overwrite)
     traffic = read_traffic(data, columns, fpr, confidence)
     bundle = guard if isinstance(guard, Bundle) else guard.bundle
-    rules = {} if isinstance(guard, Bundle) else guard.runner.guard.policy.rules
-    off = [name for name, rule in rules.items() if rule.action == "off"]
+    off = [] if isinstance(guard, Bundle) else guard.runner.guard.policy.off
     request = Request(fpr, confidence, force, category, off)
     result, _ = calibrated(bundle, traffic, guarded, request, progress)
     if out is not None:

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -41,6 +41,8 @@ class Fitted:
 
 
 class Fitter(ABC):
+    judges_replies: ClassVar[bool] = False
+
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
 

@@ -71,11 +71,25 @@ def train(
     template_options: Mapping[str, Any] | None = None,
     progress: bool = False,
 ) -> Bundle:
-    """Train a bundle for `model`, a name or a loaded model; save it in `out` if that is given.
+    """Train a bundle for `model`. docs/training.md has the time and disk that this takes.
 
-    Without `data` it learns from the public corpus. With `data` it learns from just that, unless
-    `with_corpus` is set. Such a guard is tried on everyday prompts before it is saved, and raises
-    `WorseGuard` if it flags far more of them than the model's present one, unless `force` is set.
+    Args:
+        model: A name, a folder or a loaded model.
+        tokenizer: That of a loaded model.
+        detector: "tokenscan", "aligntree" or "latentshield".
+        data: Files or dicts of labelled rows to learn from, in place of the public corpus.
+        with_corpus: Learn from the public corpus as well as `data`.
+        recipe: "default", or the data of "aligntree-paper" or "latentshield-paper".
+        size: Of the corpus: "small", "medium", "default" or "large".
+        seed: Chooses the rows and the initial weights.
+        ablation: A variant of AlignTree.
+        out: A folder to save the result in.
+        overwrite: Replace a bundle that is in `out`.
+        force: Raise no `WorseGuard` if a guard from `data` alone flags many everyday prompts.
+        columns: The columns to read, where their names are unusual.
+        layers: The dotted path of the model's blocks, if they are not found.
+        template_options: For the chat template, now and wherever the bundle is used.
+        progress: Show progress bars.
     """
     plan = Plan(recipe, size, seed, data, with_corpus, columns, ablation, layers, template_options)
     name = plan.detector(detector)
@@ -163,7 +177,8 @@ def train_bundles(
 ) -> list[Bundle]:
     """Several detectors share one pass over the corpus. `loading` is for a model's name."""
     own = plan.own()  # before the model loads, so that a bad file fails quickly
-    if set(detectors) != {"tokenscan"} and any(example.output == "reply" for example in own):
+    judge_replies = all(FITTERS[name].judges_replies for name in detectors)
+    if not judge_replies and any(example.output == "reply" for example in own):
         raise InputError("Only the token scan can learn from replies. Leave them out, or use it.")
     if isinstance(model, str | os.PathLike):
         model, tokenizer = load_model(model, **loading)
@@ -200,7 +215,7 @@ def train_bundles(
         needs = [
             (f.view, list(chain(*rows.readings)))
             for f, given in usable.items()
-            for rows in (*f.parts(given), f.held_out(given), *[replies_of(data)] * _has_replies(f))
+            for rows in (*f.parts(given), f.held_out(given), *[replies_of(data)] * f.judges_replies)
         ]
         cache.fill(needs, forecast=True)
         with step("Fitting the n-gram baseline", show=progress):
@@ -227,10 +242,6 @@ def _sample(own: Dataset, public: Sequence[Example]) -> list[Prompt]:
     return sample
 
 
-def _has_replies(fitter: Fitter) -> bool:
-    return isinstance(fitter, TokenScanFitter)
-
-
 def _bundle(fitter: Fitter, everything: Dataset, baseline: NgramBaseline, plan: Plan) -> Bundle:
     data = fitter.examples(everything)
     fitted, held_out = fitter.fit(data), fitter.held_out(data)
@@ -248,7 +259,7 @@ def _bundle(fitter: Fitter, everything: Dataset, baseline: NgramBaseline, plan: 
     setup = fitter.setup
     replies = reply_output = None
     used = data.examples
-    if _has_replies(fitter) and len(replies_of(everything)):
+    if fitter.judges_replies and len(replies_of(everything)):
         used = everything.examples
         reply_fitter = ReplyScanFitter(setup, fitted, thresholds["default"].value)
         replies, reply_output = _replies(reply_fitter, everything)
