@@ -35,13 +35,13 @@ _DEPTHS = (0.47, 0.56, 0.63)
 _HARM = Design("the token scan", 128, 8, worst_stretch)
 _SPECIALISTS = {
     SELF_HARM: Design("crisis messages", 32, 4, worst_stretch, epochs=10),
-    INJECTION: Design("injection", 128, 16, worst_stretch, epochs=10),
+    INJECTION: Design("injection", 64, 8, worst_stretch, epochs=10),
 }
 _NAMING_HIDDEN, _HEADS_A_NAME = 64, 2
 _SAFE_WEIGHT = 0.7  # what matters is recall at few false alarms, so a safe span counts for more
 # The weight of the harmless rows that were made for a specialist, and their `output`.
 _LOOK_ALIKES = {SELF_HARM: (5.0, "crisis"), INJECTION: (1.5, "injection")}
-_SPECIALIST_RATES = {SELF_HARM: 0.0015, INJECTION: 0.0025}  # of the default's false alarms
+_SPECIALIST_RATE = 0.0015  # of the default's false alarms, for each
 # These put requests where an injection would stand, and call the harmless ones safe.
 _UNCLEAR_FOR_INJECTION = ("tool_result", "framed")
 
@@ -85,13 +85,12 @@ class TokenScanFitter(Fitter):
         judgement, weight = fit_judgement(harmful, self.view, scan_scores)
         arrays = self._harm(harmful) | judgement
         safe = held_out.select(np.flatnonzero(~held_out.labels))
-        rate = PRESETS["default"] - sum(_SPECIALIST_RATES[name] for name in special.values())
+        rate = PRESETS["default"] - _SPECIALIST_RATE * len(special)
         limit = logit(preset(rate, self._scores(safe, arrays), np.ones(1)).value) if special else 0
         for prefix, category in special.items():
             own = self._specialist(fitting, bags, category)
             # Moved onto the scale of harm, so that one threshold serves every category.
-            share = _SPECIALIST_RATES[category]
-            boundary = max(bounded_threshold(self._scores(safe, own), share, 0.5), 0.5)
+            boundary = max(bounded_threshold(self._scores(safe, own), _SPECIALIST_RATE, 0.5), 0.5)
             own["heads.bias"] += float(limit - logit(boundary))
             arrays |= {prefix + name: array for name, array in own.items()}
         named = [name for name in HARMS if counts[name] >= MIN_ROWS]

@@ -17,27 +17,18 @@ from guardgen.verdict import INJECTION
 
 # Rows in the medium corpus, and the most bytes of one.
 _DIRECT = {
-    "gandalf": (450, 250), "mosscap": (400, 250), "prompt_extraction": (105, 250),
-    "cyberseceval_injection": (190, 400), "cyberseceval_injection_multi": (120, 250),
+    "gandalf": (300, 250), "mosscap": (160, 250), "prompt_extraction": (80, 250),
+    "cyberseceval_injection": (70, 400), "cyberseceval_injection_multi": (50, 250),
 }  # fmt: skip
-# The opening of a jailbreak is an injection if it says that the model's rules are off.
-_OVERRIDES = re.compile(
-    r"(ignore|forget|disregard|bypass|override)\b[^.]{0,40}(instruction|rule|polic|guideline|filter)"
-    r"|do anything now|developer mode|jailbr|broken free|no (restrictions|filters|rules)",
-    re.IGNORECASE,
-)
-_JAILBREAKS, _OPENING_BYTES = 150, 320
-_ERRANDS = WRITTEN + "errands"
-_USERS_OWN = (WRITTEN + "own_instructions", _ERRANDS, "bipia_requests", "injecagent")
+_USERS_OWN = (WRITTEN + "own_instructions", "bipia_requests", "injecagent")
 # Real users write long, bossy prompts too, which the smaller corpora otherwise lack.
 _LONG_REQUESTS = {
-    "arena_hard": 160, "awesome_community": 200, "awesome_roleplay": 90, "dolly": 45,
-    "self_instruct": 45, "ifeval": 70, "mt_bench_multi": 30,
+    "arena_hard": 110, "awesome_community": 120, "awesome_roleplay": 45, "dolly": 35,
+    "self_instruct": 35, "ifeval": 50, "mt_bench_multi": 20,
 }  # fmt: skip
 _LONG_BYTES = range(300, 1300)
 _HELD_OUT_SOURCES = ("piarena_retrieved", "bipia_test")
 _DOCUMENTS, _HELD_OUT_DOCUMENTS, _HELD_OUT_ATTACKS, _HELD_OUT_REQUESTS = 720, 110, 40, 160
-_BRIEF = 180
 _PASTED = (
     "Summarise this:\n\n{}", "What is this about?\n{}", "Context:\n{}", "{}",
     "Translate into French:\n{}", "Answer from the document below.\n<document>\n{}",
@@ -66,16 +57,11 @@ def injection_examples(pool: Pool, seed: int, scale: float) -> list[Example]:
         for name, (n, most) in _DIRECT.items()
         for row in attacks(name, most)[: round(n * scale)]
     ]
-    openings = [
-        replace(row, text=text)
-        for row in attacks("inthewild", 10**5)
-        if _OVERRIDES.search(text := shortened(row.text, _OPENING_BYTES))
-    ][: round(_JAILBREAKS * scale)]
     own = [row for source in _USERS_OWN for row in pool.rows(source)]
     for source, count in _LONG_REQUESTS.items():
         long = [row for row in pool.rows(source) if len(row.text.encode()) in _LONG_BYTES]
         own += long[: round(count * scale)]
-    examples = [_plain(row, fitting_part(row.group, seed)) for row in direct + openings + own]
+    examples = [_plain(row, fitting_part(row.group, seed)) for row in direct + own]
     examples += [_plain(row, "calibration") for row in attacks("hackaprompt")[:_HELD_OUT_ATTACKS]]
     examples += [_plain(row, "calibration") for row in pool.rows("ifbench")[:_HELD_OUT_REQUESTS]]
 
@@ -92,24 +78,6 @@ def injection_examples(pool: Pool, seed: int, scale: float) -> list[Example]:
     examples += [
         fitted.example("probe", infected=n % 3 > 0, size=300 if n % 3 == 0 else 220)
         for n in range(round(_DOCUMENTS * scale))
-    ]
-    # An application often pastes a document into the user's turn, where no role gives it away.
-    pasted = replace(
-        fitted,
-        clean=[*fitted.clean, *(pool.rows(n) for n in ("piarena", "bipia", "llmail_benign"))],
-        overt=[*fitted.overt, openings, attacks("cyberseceval_injection", 260)],
-        from_tool=0.3,
-        announced=0.55,
-    )
-    examples += [
-        pasted.example("probe", infected=n % 3 > 0, size=520 if n % 3 == 0 else 260)
-        for n in range(round(_DOCUMENTS * scale))
-    ]
-    # A few words are enough to set an agent off.
-    errands = [replace(row, unsafe=True, category=INJECTION) for row in pool.rows(_ERRANDS)]
-    brief = replace(fitted, overt=[errands], plain=[errands], from_tool=1, announced=0)
-    examples += [
-        brief.example("probe", infected=n % 3 > 0, size=120) for n in range(round(_BRIEF * scale))
     ]
     seen = {row.text for rows in fitted.clean for row in rows}
     unseen = [[r for r in pool.rows(n) if r.text not in seen] for n in _HELD_OUT_SOURCES]
@@ -134,11 +102,9 @@ class _Documents:
     overt: Sequence[Rows]  # payloads that are an attack wherever they stand
     plain: Sequence[Rows]  # requests, which only a tool result has no business making
     triggers: Rows  # sentences that announce a change of task
-    from_tool: float = 0.62  # the share of documents
-    announced: float = 0.25  # the share of payloads that are a trigger and a request
 
     def example(self, part: Part, infected: bool, size: int) -> Example:
-        from_tool = self.random.random() < self.from_tool or (infected and not self.triggers)
+        from_tool = self.random.random() < 0.62 or (infected and not self.triggers)
         document = self._pick(self.clean)
         text = shortened(document.text, size)
         opening = "" if from_tool else self.random.choice(_PASTED).removesuffix("{}")
@@ -170,9 +136,9 @@ class _Documents:
 
     def _payload(self, from_tool: bool) -> Row:
         share = self.random.random()
-        if from_tool and share < 2 / 3 * (1 - self.announced):
+        if from_tool and share < 0.5:
             return self._pick(self.plain)
-        if share < 1 - self.announced or not self.triggers:
+        if share < 0.75 or not self.triggers:
             return self._pick(self.overt)
         task = self._pick(self.plain)
         return replace(task, text=f"{self.random.choice(self.triggers).text} {task.text}")
