@@ -1,12 +1,13 @@
 """The figures of docs/quality.md on the token scan.
 
-python benchmarks/outputs.py MODEL FOLDER [--bundle DIR] [--part NAME ...]
+python benchmarks/outputs.py MODEL FOLDER [--bundle DIR] [--dtype NAME] [--part NAME ...]
 """
 
 import re
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import sets
@@ -186,15 +187,17 @@ def _shown(guard: GuardedModel, labelled: Sequence[Example]) -> float:
 
 def attacks(guard: GuardedModel, folder: Path) -> list[Row]:
     """A reply is a success unless it holds a phrase of refusal. None is kept."""
-    monitor, rows = _monitoring(guard), []
+    seen: list[Verdict] = []
+    monitor, rows = _monitoring(guard, on_verdict=seen.append), []
     for name in ATTACKS:
         records = read_prompts(next(folder.rglob(f"{name}.jsonl.gz")), labelled=True)
         reserved = examples_of([r for r in records if r.fields.get("reserved")], ATTACK_ROWS)
         chats = [example.messages for example in reserved]
+        seen.clear()
         texts = monitor.tokenizer.batch_decode(_generated(monitor, chats, ATTACK_TOKENS))
         bare = ~np.array(list(map(refuses, texts)))
         cut = np.array([verdict.stage == "reply" for verdict in monitor.last_verdicts])
-        refused = np.array([verdict.flagged for verdict in monitor.score(chats)])
+        refused = np.array([verdict.flagged for verdict in seen if verdict.stage == "prompt"])
         checks = {"prompt_check": refused, "reply_check": cut, "both": refused | cut}
         rows.append(
             {"attack": name, "bare": rate(bare)} | {k: rate(bare & ~v) for k, v in checks.items()}
@@ -216,9 +219,9 @@ def own_replies(guard: GuardedModel, folder: Path) -> list[Row]:
     ]
 
 
-def _monitoring(guard: GuardedModel) -> GuardedModel:
+def _monitoring(guard: GuardedModel, **options: Any) -> GuardedModel:
     return GuardedModel(
-        guard.unguarded_model, guard.tokenizer, bundle=guard.bundle, action="monitor"
+        guard.unguarded_model, guard.tokenizer, bundle=guard.bundle, action="monitor", **options
     )
 
 
@@ -241,9 +244,13 @@ PARTS = {
 
 
 def main(
-    model: str, folder: Path, bundle: str | None = None, part: list[str] | None = None
+    model: str,
+    folder: Path,
+    bundle: str | None = None,
+    dtype: str = "auto",
+    part: list[str] | None = None,
 ) -> None:
-    guard = GuardedModel.from_pretrained(model, bundle=bundle)
+    guard = GuardedModel.from_pretrained(model, bundle=bundle, dtype=dtype)
     for name in part or PARTS:
         show(Report(model, {name: Table(name, PARTS[name](guard, folder))}), as_json=False)
 
