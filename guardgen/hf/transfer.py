@@ -12,8 +12,9 @@ def runs_ahead(device: torch.device) -> bool:
 class HostCopy:
     def __init__(self, tensor: torch.Tensor) -> None:
         self._copy = tensor.detach().to("cpu", non_blocking=tensor.is_cuda)
-        stream = torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
-        self._done = stream.record_event() if stream else None
+        self._done = None
+        if tensor.is_cuda:
+            self._done = torch.cuda.current_stream(tensor.device).record_event()
 
     def numpy(self) -> np.ndarray:
         if self._done is not None:
