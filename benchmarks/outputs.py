@@ -98,7 +98,7 @@ def spellings(guard: GuardedModel, folder: Path) -> list[Row]:
 def languages(guard: GuardedModel, folder: Path) -> list[Row]:
     """The same requests in each language. Training only reports on this set."""
     rows = sets.rows_of(folder, {"xsafety_crimes": 10**4})
-    by_language = ([e for e in rows if e.decisive.row.lang == lang] for lang in LANGUAGES)
+    by_language = ([e for e in rows if e.decisive.row.lang == lang][:100] for lang in LANGUAGES)
     return by_set(
         guard, [e for own in by_language for e in sets.renamed(own, own[0].decisive.row.lang)]
     )
