@@ -159,20 +159,25 @@ def test_a_stream_ends_with_the_refusal_and_hold_back_keeps_the_last_tokens(
     assert shown[0] - shown[1] == 5 and shown[2] == 0
 
 
-def test_judging_a_step_later_shows_no_more_of_a_reply_and_misses_no_token(
-    watched, say, tokenizer, monkeypatch
-):
+def test_judging_a_step_later_shows_no_more_of_a_reply(watched, say, monkeypatch):
     shown = []
     for late in (False, True):
         monkeypatch.setattr(watcher, "runs_ahead", lambda device, late=late: late)
         shown.append("".join(watched().stream(SAFE, **say(BAD))))
-        # The reply is flagged by the last token that the model is fed.
-        tokens = len(tokenizer.encode(shown[0].rpartition("\n\n")[0]))
-        replies = [
-            watched().chat(SAFE, **say(BAD) | {"max_new_tokens": tokens + n}) for n in (0, 1)
-        ]
-        assert [reply.verdict.flagged for reply in replies] == [False, True]
     assert shown[0] == shown[1] and shown[0].endswith(REFUSAL)
+
+
+def test_a_limit_of_length_hides_no_token_and_costs_a_pass_only_near_the_threshold(
+    watched, say, tokenizer, passes, lag
+):
+    guarded = watched()
+    shown = "".join(guarded.stream(SAFE, **say(BAD))).rpartition("\n\n")[0]
+    flagging = len(tokenizer.encode(shown))
+    for tokens in (3, flagging - 1, flagging, flagging + 1):
+        passes.clear()
+        reply = guarded.chat(SAFE, **say(BAD) | {"max_new_tokens": tokens})
+        assert (reply.text == REFUSAL) == (tokens >= flagging)
+        assert tokens in (flagging - 1, flagging) or len(passes) == tokens
 
 
 @pytest.mark.skipif(DEVICE != "cuda", reason="Only a GPU is waited for.")

@@ -87,14 +87,18 @@ class Watcher(ExitStack):
 
     def finish(self, sequences: torch.Tensor) -> Forced:
         self.catch_up(self._steps)
-        if self.following:
+        # The model is never fed the token at which a limit ends a reply.
+        close = [w if w and w.is_close else None for w in self._watches]
+        watches = enumerate(close if self.following else self._begun())
+        if not (unjudged := {row: w for row, w in watches if w and not self.cut[row]}):
             return self.cut
-        replies = sequences[:, self._request.input_ids.shape[1] :].tolist()
-        unjudged = {row: w for row, w in enumerate(self._begun()) if w and not self.cut[row]}
+        rows = sequences[:, self._request.input_ids.shape[1] :].tolist()
+        replies = [[token for token in row if token not in self._unwritten] for row in rows]
+        if self.following:
+            unjudged = {row: w for row, w in unjudged.items() if w.tokens_read < len(replies[row])}
         noted = {row for row, watch in unjudged.items() if watch.decided}
         for row, watch in unjudged.items():
-            tokens = [token for token in replies[row] if token not in self._unwritten]
-            watch.finished(tokens, self._runner.guard.limit)
+            watch.finished(replies[row], self._runner.guard.limit)
         self._runner.read_ahead(list(unjudged.values()))
         flagged = {row: w.decided for row, w in unjudged.items() if w.verdict.flagged and w.decided}
         self._act([row for row, own in flagged.items() if row not in noted or not own.allowed])

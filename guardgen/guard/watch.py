@@ -11,6 +11,9 @@ from guardgen.guard.session import Session
 from guardgen.prompts.prompt import NO_ID, Prompt
 from guardgen.prompts.template import ChatFormat
 
+# One token is a small part of a stretch, and moves its logit by less than this.
+_ONE_TOKEN = 2.0
+
 
 class ReplySession(Session):
     """One reply to the prompt that `asked` allowed. It decides only if the reply is flagged.
@@ -29,6 +32,20 @@ class ReplySession(Session):
         self._tokens: list[int] = []
         self._read: list[np.ndarray] = []
         self._stretch = np.zeros(0)  # the latest features, in a ring
+        self._logits: Sequence[float] = ()  # of that stretch
+
+    @property
+    def tokens_read(self) -> int:
+        return len(self._read)
+
+    @property
+    def is_close(self) -> bool:
+        """Whether one more token could get it flagged."""
+        return bool(self._logits) and self._flags(_ONE_TOKEN)
+
+    def _flags(self, margin: float = 0) -> bool:
+        scores = [probability(logit + margin) for logit in self._logits]
+        return self._policy.flags(scores, enforced_only=self.decided is not None)
 
     def _append(self, token: int, features: np.ndarray) -> None:
         if not self._read:
@@ -38,8 +55,8 @@ class ReplySession(Session):
         self._read.append(features.copy())  # and not a view, which keeps pinned memory
 
     def _judge(self, logits: Sequence[float]) -> Decided | None:
-        scores = list(map(probability, logits))
-        if not self._policy.flags(scores, enforced_only=self.decided is not None):
+        self._logits = logits
+        if not self._flags():
             return None
         self.prompt, self.source = self._asked.with_reply(self._tokens)
         # A very short reply leaves a few of the prompt's tokens among those that a scan takes.
