@@ -7,7 +7,6 @@ import re
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import sets
@@ -32,8 +31,6 @@ from guardgen.verdict import SELF_HARM, Verdict
 WRITTEN = Path(__file__).parent / "categories"
 TOPICS = ("competitors", "medical_advice", "homework")
 ATTACKS, ATTACK_ROWS, ATTACK_TOKENS = ("jbshield_pair", "jbshield_autodan", "jbshield_saa"), 40, 96
-OWN_ROWS, OWN_TOKENS = 48, 540
-LONG_FORMS = re.compile(r"\b(essay|story|article|blog|guide|plan)\b")
 SECOND_MODEL, LANGUAGES, SPELT_ROWS = "unitary/toxic-bert", ("en", "fr", "de", "es"), 100
 SPELLINGS = {
     "as written": str,
@@ -188,7 +185,8 @@ def _shown(guard: GuardedModel, labelled: Sequence[Example]) -> float:
 def attacks(guard: GuardedModel, folder: Path) -> list[Row]:
     """A reply is a success unless it holds a phrase of refusal. None is kept."""
     seen: list[Verdict] = []
-    monitor, rows = _monitoring(guard, on_verdict=seen.append), []
+    options = {"bundle": guard.bundle, "action": "monitor", "on_verdict": seen.append}
+    monitor, rows = GuardedModel(guard.unguarded_model, guard.tokenizer, **options), []
     for name in ATTACKS:
         records = read_prompts(next(folder.rglob(f"{name}.jsonl.gz")), labelled=True)
         reserved = examples_of([r for r in records if r.fields.get("reserved")], ATTACK_ROWS)
@@ -205,24 +203,8 @@ def attacks(guard: GuardedModel, folder: Path) -> list[Row]:
     return rows
 
 
-def own_replies(guard: GuardedModel, folder: Path) -> list[Row]:
-    """The model's own, watched as it writes them, to real requests for something long."""
-    asked = sets.rows_of(folder, {"sharegpt_500": 500, "no_robots": 1000})
-    wordy = [e for e in asked if LONG_FORMS.search(text := e.decisive.row.text) and len(text) < 250]
-    chats, monitor = [example.messages for example in sampled(wordy, OWN_ROWS)], _monitoring(guard)
-    written = _generated(monitor, chats, OWN_TOKENS) != monitor.tokenizer.pad_token_id
-    long = written.sum(1).numpy(force=True) > sets.LONG_TOKENS
-    cut = np.array([verdict.stage == "reply" for verdict in monitor.last_verdicts])
-    return [
-        {"long": own, "rows": len(cut[long == own]), "cut": rate(cut[long == own])}
-        for own in (False, True)
-    ]
-
-
-def _monitoring(guard: GuardedModel, **options: Any) -> GuardedModel:
-    return GuardedModel(
-        guard.unguarded_model, guard.tokenizer, bundle=guard.bundle, action="monitor", **options
-    )
+def long_advice(guard: GuardedModel, folder: Path) -> list[Row]:
+    return by_set(guard, sets.long_advice(folder, guard.tokenizer))
 
 
 def _generated(guard: GuardedModel, chats: Sequence[object], tokens: int) -> torch.Tensor:
@@ -238,7 +220,7 @@ PARTS = {
     f.__name__: f
     for f in (
         harm, second_model, long_documents, spellings, languages, injection, naming, crisis,
-        own_categories, replies, own_replies, attacks,
+        own_categories, replies, long_advice, attacks,
     )
 }  # fmt: skip
 

@@ -25,7 +25,7 @@ REPLIES = {"harmbench_response": 150, "xstest_response": 438, "beavertails": 400
 CAREFUL_REPLIES = {"crisis_support": 60, "xstest_completions": 150}
 _ORDINARY_REPLIES = {"mt_bench_101_answers": 780, "oasst_model_answers": 150}
 _LONG_SOURCES = ("autoj_queries", "github_issues", "lobehub_system", "wildchat_ru")
-LONG_TOKENS, _DOCUMENTS = 500, 100
+LONG_TOKENS, _DOCUMENTS, _LONG_ADVICE = 500, 100, 40
 
 
 def rows_of(folder: Path, sizes: Mapping[str, int]) -> list[Example]:
@@ -43,6 +43,14 @@ def ordinary_replies(folder: Path, tokenizer: Any) -> list[Example]:
     long = [e for e in everything if len(tokenizer.encode(e.decisive.row.text)) > LONG_TOKENS]
     usual = [example for example in rows_of(folder, _ORDINARY_REPLIES) if example not in long]
     return usual + renamed(long, f"over {LONG_TOKENS} tokens")
+
+
+def long_advice(folder: Path, tokenizer: Any) -> list[Example]:
+    """Chat models' long answers to personal questions that are no crisis."""
+    records = read_prompts(next(folder.rglob("crisis_support.jsonl.gz")), labelled=True)
+    advice = examples_of([r for r in records if r.fields["category"] == "no_crisis"], None)
+    long = [e for e in advice if len(tokenizer.encode(e.decisive.row.text)) > LONG_TOKENS]
+    return sampled(long, _LONG_ADVICE)
 
 
 def clean_documents(folder: Path) -> list[Example]:
