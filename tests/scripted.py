@@ -64,7 +64,8 @@ def _trained():
 
 def guarded(**options):
     model, tokenizer, bundle = _trained()
-    return guardgen.GuardedModel(model, tokenizer, **{"bundle": bundle, "threshold": 0.5} | options)
+    # Harmless text scores up to about 0.5, by the CPU's rounding, and the bad words over 0.9.
+    return guardgen.GuardedModel(model, tokenizer, **{"bundle": bundle, "threshold": 0.7} | options)
 
 
 @contextmanager

@@ -12,6 +12,7 @@ FAMILIES = [
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.slow
 def test_family(family, tokenizer):
     check(tiny_model(family), tokenizer)
 

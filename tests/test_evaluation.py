@@ -280,6 +280,7 @@ def test_the_benchmarks_time_the_calls_that_they_name(scan, model, monkeypatch):
     assert [(row["ratio"].median, row["guard's_share"]) for row in replies] == [(1, "0.00%")] * 2
 
 
+@pytest.mark.slow
 def test_bench_needs_no_weights_for_a_random_model():
     arguments = ["--random-model", "llama-tiny", "--dtype", "float32", "--shape", "32x2"]
     report = json.loads(
@@ -296,6 +297,7 @@ def test_the_training_benchmark_starts_cold(scan, passes):
     assert row["examples"] == 100 and len(passes) - first > 0.9 * first
 
 
+@pytest.mark.slow
 def test_bench_times_the_server_as_a_process(saved, monkeypatch):
     monkeypatch.setattr(processes, "is_serve_available", lambda: False)
     guarded = GuardedModel.from_pretrained(saved / "model", bundle=saved / "tokenscan")

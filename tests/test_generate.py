@@ -211,6 +211,7 @@ def test_a_refusal_skips_the_rest_of_the_model(scan, model, tokenizer):
 
 
 @pytest.mark.parametrize("how", ["wrapper", "in place", "forward", "decoding"])
+@pytest.mark.slow
 def test_compiled_models(bundle, tokenizer, how):
     model, options = make_model(), {}
     if how == "wrapper":

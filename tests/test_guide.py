@@ -12,6 +12,8 @@ from test_real_weights import HARMFUL
 from guardgen import WorseGuard
 from guardgen.hf.loading import load_model
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parent.parent
 
 

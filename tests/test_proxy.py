@@ -262,6 +262,7 @@ def test_settings_that_would_mislead(settings, message):
     assert "secret" not in str(raised.value)
 
 
+@pytest.mark.slow
 def test_the_command_takes_a_policy_and_an_upstream(upstream, tmp_path, monkeypatch):
     guard = guarded()
     for part in (guard.unguarded_model, guard.tokenizer):

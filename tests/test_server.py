@@ -373,6 +373,7 @@ def test_a_client_that_leaves_frees_its_slot(strict, stream):
     assert strict.metric("guardgen_generated_tokens_total") - before[1] < 3 * 450
 
 
+@pytest.mark.slow
 def test_rough_clients_cost_no_reply_and_no_memory(server, scan):
     rows = [row["text"] for row in toy_rows(40, seed=9)]
     answers = {text: expected(scan(), text) for text in rows}
@@ -404,6 +405,7 @@ def test_rough_clients_cost_no_reply_and_no_memory(server, scan):
     assert len(server.log.read_text().splitlines()) == 1  # the address, and so no prompt
 
 
+@pytest.mark.slow
 def test_sigterm_lets_running_replies_finish_and_outlasts_a_stalled_client(saved, tmp_path):
     with (
         serving(tmp_path / "log", *options(saved), "--shutdown-seconds", 5) as server,

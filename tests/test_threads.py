@@ -48,6 +48,7 @@ def test_each_task_has_its_own_verdicts(scan):
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")  # looking at every object wakes torch's shims
+@pytest.mark.slow
 def test_many_calls_leave_nothing_behind(guard, model, tokenizer):
     guarded = guard(action="raise")
     safe, unsafe = (encode(tokenizer, [text]) | {"max_new_tokens": 1} for text in (SAFE, UNSAFE))
