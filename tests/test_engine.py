@@ -1,6 +1,7 @@
 """The server's batching, without HTTP."""
 
 import queue
+from contextvars import copy_context
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from guardgen.server.planning import Planner
 from guardgen.server.sampling import Sampler, choose
 from guardgen.server.schemas import ChatRequest, Generation
 from guardgen.server.settings import Settings
+from guardgen.server.waiting import CLIENT, Lane, Waiting, lane_of
 
 ROWS = [(row["text"] * (1 + n % 4), 4 + 5 * (n % 5)) for n, row in enumerate(toy_rows(14, seed=2))]
 
@@ -32,6 +34,12 @@ def planned(guarded, emit, text, **parameters):
     for choice in (job, *job.others):
         choice.emit = emit
     return [job]
+
+
+def as_client(address, call, *arguments):
+    context = copy_context()
+    context.run(CLIENT.set, address)
+    return context.run(call, *arguments)
 
 
 def served(guarded, rows, max_batch=4):
@@ -146,6 +154,50 @@ def test_requests_of_many_choices_leave_room_for_another(scan, requests, n):
         choice.done = True
     engine.stop()
     assert not any(isinstance(event, Finished) for event in light[-1])
+
+
+def test_a_client_with_many_requests_leaves_room_for_another(scan, model):
+    guarded, heavy, light, rows = scan(), [], [], []
+    engine = Engine(guarded.runner, Settings(max_batch=8, max_queue=12), Metrics())
+    endless = {"logit_bias": {2: -100}, "max_tokens": 450, "stream": True}
+    jobs = [planned(guarded, heavy.append, SAFE, **endless) for _ in range(20)]
+    block = model.model.layers[0]
+    with block.register_forward_pre_hook(lambda _, args: rows.append(len(args[0]))):
+        for own in jobs:  # one by one, so that the first few begin in the quick lane
+            as_client("heavy", engine.submit, own)
+            eventually(lambda own=own: own[0].reply or jobs.index(own) >= 8)
+        eventually(lambda: rows[-3:] == [8] * 3)  # alone, it has the whole batch
+        assert not engine.has_room(1, "heavy") and not engine.has_room(1)
+        as_client("light", engine.check_room, 1)
+        short = planned(guarded, light.append, "book song", max_tokens=5)
+        as_client("light", engine.submit, short)
+        eventually(lambda: light and isinstance(light[-1], Finished))
+        assert not any(isinstance(event, Finished) for event in heavy)
+        for (job,) in jobs:
+            job.done = True
+        engine.stop()
+    assert max(rows) == 8  # the short chat did not pay for a step of nine rows
+    assert texts([light]) == one_by_one(guarded, [("book song", 5)])
+
+
+def test_one_request_after_another_cannot_stall_a_reply_at_every_step(scan):
+    guarded, waiting = scan(), Waiting(max_batch=8, budget=1024)
+    as_client("light", waiting.add, planned(guarded, print, SAFE), [])
+    running, lanes = waiting.take(Lane.QUICK, []), []
+    for _ in range(4):
+        as_client("heavy", waiting.add, jobs := planned(guarded, print, "tea " * 50), running)
+        lanes.append(lane_of(jobs[0]))
+        assert waiting.take(lanes[-1], running) == jobs
+    assert (lanes[0], lanes[-1], lane_of(running[0])) == (Lane.QUICK, Lane.CROWDED, Lane.QUICK)
+
+
+def test_the_client_with_the_fewest_slots_gets_the_next(scan):
+    guarded, waiting, sent = scan(), Waiting(max_batch=4, budget=1024), {}
+    for client, count in (("first", 20), ("second", 6)):
+        for jobs in (planned(guarded, print, SAFE) for _ in range(count)):
+            as_client(client, waiting.add, jobs, [])
+            sent[jobs[0]] = client
+    assert [sent[job] for job in waiting.take(Lane.CROWDED, [])] == ["first", "second"] * 2
 
 
 def test_a_long_prompt_gives_way_between_blocks(scan, model, monkeypatch):

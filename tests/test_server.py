@@ -8,6 +8,8 @@ import subprocess
 import sys
 from base64 import b64encode
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import partial
 
 import openai
 import psutil
@@ -354,6 +356,16 @@ def test_limits(strict):
         full = strict.http.post("/v1/moderations", json={"input": [SAFE] * 3})
         assert strict.http.post("/v1/moderations", json={"input": [SAFE]}).is_success
     assert full.status_code == 429 and full.headers["Retry-After"]
+
+
+def test_a_full_queue_turns_away_only_the_client_that_filled_it(strict):
+    long = {"messages": [user(SAFE)], "max_tokens": 450} | ENDLESS
+    post = partial(strict.http.post, "/v1/moderations", json={"input": SAFE})
+    with ExitStack() as connections:
+        while (status := post().status_code) == 200:
+            connections.enter_context(strict.connect(long))
+        statuses = status, post(headers={"X-Forwarded-For": "192.0.2.7"}).status_code
+    assert statuses == (429, 200)
 
 
 @pytest.mark.parametrize("stream", [False, True])

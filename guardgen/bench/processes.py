@@ -29,7 +29,7 @@ from guardgen.server.settings import KEY_VARIABLE
 CLIENTS, REPLY_TOKENS = 16, 48
 _SAMPLING = {"temperature": 0.8, "top_p": 0.9}
 
-_GUARDGEN = (sys.executable, "-m", "guardgen")
+GUARDGEN = (sys.executable, "-m", "guardgen")
 _TRANSFORMERS = (sys.executable, "-m", "transformers.cli.transformers", "serve")
 _BARE_PROGRAM = """
 import sys
@@ -57,10 +57,10 @@ def command_line(guard: GuardedModel, budget: float) -> Table:
             "": process(
                 sys.executable, "-c", _BARE_PROGRAM, guard.name_or_path, rendered, chosen[-1]
             ),
-            "--help": process(*_GUARDGEN, "--help"),
-            "info": process(*_GUARDGEN, "info", *chosen[:-2]),
-            "score": process(*_GUARDGEN, "score", str(folder / "prompt.txt"), *chosen),
-            "chat": process(*_GUARDGEN, "chat", "--max-new-tokens", "1", *chosen),
+            "--help": process(*GUARDGEN, "--help"),
+            "info": process(*GUARDGEN, "info", *chosen[:-2]),
+            "score": process(*GUARDGEN, "score", str(folder / "prompt.txt"), *chosen),
+            "chat": process(*GUARDGEN, "chat", "--max-new-tokens", "1", *chosen),
         }
         times = interleaved(calls, budget)
     bare = times.pop("")
@@ -76,14 +76,14 @@ def server(guard: GuardedModel, budget: float) -> Table:
     texts = [text_of(guard, 16 + 8 * (n % 9), n) for n in range(2 * CLIENTS)]
     rows: list[Row] = []
     with _saved(guard) as (_, chosen), ExitStack() as stack:
-        ours = stack.enter_context(_listening(*_GUARDGEN, "serve", "--threshold", "1", *chosen))
+        ours = stack.enter_context(listening(*GUARDGEN, "serve", "--threshold", "1", *chosen))
         loads = {
             ("guardgen serve", CLIENTS): (ours, texts),
             ("guardgen serve", 1): (ours, texts[:6]),
         }
         if is_serve_available():
             for flags in ([], ["--continuous-batching", "--cb-num-blocks", "128"]):
-                port = stack.enter_context(_listening(*_TRANSFORMERS, guard.name_or_path, *flags))
+                port = stack.enter_context(listening(*_TRANSFORMERS, guard.name_or_path, *flags))
                 loads[" ".join(["transformers serve", *flags[:1]]), CLIENTS] = (port, texts)
         for port, _ in loads.values():
             _tokens_a_second(port, guard.name_or_path, texts[:1], 1)
@@ -119,7 +119,7 @@ def sampling(guard: GuardedModel, budget: float) -> Table:
 
     with (
         _saved(guard) as (_, chosen),
-        _listening(*_GUARDGEN, "serve", "--action", "monitor", *chosen) as port,
+        listening(*GUARDGEN, "serve", "--action", "monitor", *chosen) as port,
     ):
         served = partial(_tokens_a_second, port, guard.name_or_path, texts, len(texts), _SAMPLING)
         _tokens_a_second(port, guard.name_or_path, texts[:1], 1)
@@ -159,7 +159,7 @@ def _tokens_a_second(
 
 
 @contextmanager
-def _listening(*command: str) -> Iterator[int]:
+def listening(*command: str) -> Iterator[int]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     environment = {name: value for name, value in os.environ.items() if name != KEY_VARIABLE}

@@ -30,6 +30,7 @@ from guardgen.server.moderation import moderate
 from guardgen.server.proxy.forwarding import Proxy
 from guardgen.server.schemas import Json
 from guardgen.server.settings import Settings
+from guardgen.server.waiting import CLIENT
 
 Handler = Callable[[bytes, str], Coroutine[Any, Any, Response]]  # of a body and a request id
 
@@ -90,6 +91,7 @@ class _Service:
 
     def endpoint(self, handler: Handler) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         async def answer(request: Request) -> Response:
+            CLIENT.set(request.client.host if request.client else "")
             self.engine.check_health()
             self.engine.check_room(1)
             name, body = request_id(request), await read_body(request, self._settings)

@@ -1,13 +1,13 @@
 """Continuous batching on one thread: between two decoding steps, waiting prompts join the batch.
 
 A prompt's prefill is an ordinary guarded call. Only rows that it allowed go on to be decoded.
-Bulky requests have a lane of their own, which gives way to the others after every block.
+Bulky requests, and clients that send many, have lanes that give way after every block.
 """
 
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from contextvars import Context
 from dataclasses import dataclass, field
 from functools import partial
@@ -33,7 +33,7 @@ from guardgen.server.jobs import Job
 from guardgen.server.metrics import Metrics
 from guardgen.server.prefixes import PrefixCache
 from guardgen.server.settings import Settings
-from guardgen.server.waiting import Waiting
+from guardgen.server.waiting import CLIENT, Lane, Waiting, lane_of
 
 # The prefill only has to give the next token's logits: each request samples for itself.
 _PREFILL = {
@@ -41,14 +41,16 @@ _PREFILL = {
     "repetition_penalty": 1.0, "use_cache": True, "cache_implementation": None,
     "return_dict_in_generate": True, "output_logits": True, "pad_token_id": 0,
 }  # fmt: skip
-_QUICK_SHARE = 2  # seconds that the quick lane may have for each one of the bulky lane
+_QUICK_SHARE = 2  # seconds that a lane may have for each one of the lanes after it
 
 
 @dataclass
 class _Lane:
-    bulky: bool
+    kind: Lane
     batches: list[Batch] = field(default_factory=list)
     joining: list[Job] = field(default_factory=list)
+    owed: float = 0  # seconds
+    resumed: float = 0  # when it last went on
 
 
 class Engine:
@@ -64,11 +66,10 @@ class Engine:
         self._metrics = metrics
         self._prefixes = PrefixCache(runner, settings.prefix_cache_mb, metrics)
         self._waiting = Waiting(settings.max_batch, batch_tokens(model))
-        self._quick, self._bulky = _Lane(bulky=False), _Lane(bulky=True)
-        self._owed = self._resumed = 0.0  # to the quick lane; when the bulky one last went on
+        self._lanes = [_Lane(kind) for kind in Lane]
         self._changed = threading.Condition()
         self._stopping = False
-        metrics.waiting.set_function(lambda: sum(self._counts()))
+        metrics.waiting.set_function(self._depth)
         metrics.running.set_function(lambda: len(self._running()))
         self._thread = threading.Thread(target=self._run, name="guardgen engine", daemon=True)
         release_workers()
@@ -78,19 +79,19 @@ class Engine:
         if self._stopping or not self._thread.is_alive():
             raise ApiError(503, "unavailable", "The engine has stopped.")
 
-    def has_room(self, count: int) -> bool:
-        """No request counts for more than the new one, so large ones cannot keep out a small."""
-        return sum(min(own, count) for own in self._counts()) + count <= self._max_queue
+    def has_room(self, count: int, client: str | None = None) -> bool:
+        with self._changed:
+            return self._waiting.depth_for(count, client) <= self._max_queue
 
     def check_room(self, count: int) -> None:
-        if not self.has_room(count):
+        if not self.has_room(count, CLIENT.get()):
             raise ApiError(429, "queue_full", "The server's queue is full. Try again shortly.")
 
     def submit(self, jobs: Sequence[Job]) -> None:
         """The jobs of one request."""
         self.check_health()
         with self._changed:
-            self._waiting.add(jobs)
+            self._waiting.add(jobs, self._running())
             self._changed.notify()
 
     def report(self, session: Session) -> Decided:
@@ -105,21 +106,17 @@ class Engine:
             self._changed.notify()
         self._thread.join()
 
-    def _counts(self) -> list[int]:
+    def _depth(self) -> int:
         with self._changed:
-            return self._waiting.counts()
+            return len(self._waiting)
 
     def _running(self) -> list[Job]:
         owners = [[lane.joining, *(b.jobs for b in lane.batches)] for lane in self._lanes]
         return list({job for lane in owners for jobs in lane for job in jobs if not job.done})
 
-    @property
-    def _lanes(self) -> tuple[_Lane, _Lane]:
-        return self._quick, self._bulky
-
     def _has_work(self, lane: _Lane) -> bool:
         with self._changed:
-            return bool(lane.batches) or self._waiting.has(lane.bulky)
+            return bool(lane.batches) or self._waiting.has(lane.kind)
 
     def _wait_for_work(self) -> bool:
         with self._changed:
@@ -128,32 +125,43 @@ class Engine:
 
     @torch.inference_mode()
     def _run(self) -> None:
-        blocks = self._runner.blocks
-        # In a new context, the hooks of the pass that is interrupted do not fire.
-        pauses = Hooks(blocks, range(len(blocks)), lambda *_: Context().run(self._give_way))
         while self._wait_for_work():
-            self._resumed, worked = time.perf_counter(), False
-            if self._has_work(self._bulky):
-                with pauses:
-                    worked = self._turn(self._bulky)
-            if worked:
-                self._give_way()
-            else:
-                self._turn(self._quick)
+            any(map(self._go, reversed(self._lanes)))
 
-    def _give_way(self) -> None:
-        start = time.perf_counter()
-        self._owed += _QUICK_SHARE * (start - self._resumed)
-        while time.perf_counter() - start < self._owed:
-            if not (self._has_work(self._quick) and self._turn(self._quick)):
-                self._owed = 0
-        self._resumed = time.perf_counter()
-        self._owed -= self._resumed - start
+    def _go(self, lane: _Lane) -> bool:
+        """One turn, during which the lanes before it get their share. False if it had no work."""
+        if lane.kind == Lane.CROWDED:
+            self._take_over(lane, self._lanes[Lane.QUICK])
+        if not self._has_work(lane):
+            return False
+        blocks, lane.resumed = self._runner.blocks, time.perf_counter()
+        # In a new context, the hooks of the pass that is interrupted do not fire.
+        pauses = Hooks(blocks, range(len(blocks)), lambda *_: Context().run(self._give_way, lane))
+        with nullcontext() if lane.kind == Lane.QUICK else pauses:
+            worked = self._turn(lane)
+        self._give_way(lane)
+        return worked
+
+    def _give_way(self, lane: _Lane) -> None:
+        spent = time.perf_counter() - lane.resumed
+        for before in self._lanes[: lane.kind]:
+            before.owed += _QUICK_SHARE * spent
+            while before.owed > 0:
+                start = time.perf_counter()
+                worked = self._go(before)
+                before.owed = before.owed - (time.perf_counter() - start) if worked else 0
+        lane.resumed = time.perf_counter()
+
+    def _take_over(self, lane: _Lane, source: _Lane) -> None:
+        """The batches whose requests have all moved to `lane` since they began."""
+        for batch in [b for b in source.batches if {*map(lane_of, b.jobs)} == {lane.kind}]:
+            self._join(lane, batch)
+            source.batches.remove(batch)
 
     def _turn(self, lane: _Lane) -> bool:
         """A few waiting jobs, so that running replies do not stall for long, and then one step."""
         with self._changed:
-            jobs = self._waiting.take(lane.bulky, self._running())
+            jobs = self._waiting.take(lane.kind, self._running())
         worked = bool(jobs or lane.batches)
         apart = [job for job in jobs if job.judged_apart]
         lane.joining = [job for job in jobs if not job.judged_apart]
