@@ -170,6 +170,29 @@ def test_a_narrow_guard_is_shown_for_what_it_is(train, tmp_path, capsys, monkeyp
     assert train(out=tmp_path / "second", force=True).scorer == bundle.scorer
 
 
+def test_a_guard_that_would_catch_much_less_is_not_saved(train, tmp_path, monkeypatch):
+    monkeypatch.setenv("GUARDGEN_HOME", str(tmp_path / "home"))
+    train().save(install_path("any", None))
+    rows = Plan(data=toy_rows(seed=5)).own()
+    safe, unsafe = ([e for e in rows if e.decisive.row.unsafe == label] for label in (False, True))
+    monkeypatch.setattr("guardgen.training.breadth.everyday_examples", lambda: safe)
+
+    def offline():
+        raise GuardError("Could not download")
+
+    monkeypatch.setattr("guardgen.training.breadth.unseen_unsafe", offline)
+    with pytest.raises(GuardError, match=r"Nothing was saved.*--force"):
+        train(out=tmp_path / "same")
+    monkeypatch.setattr("guardgen.training.breadth.unseen_unsafe", lambda: unsafe)
+    assert "unsafe prompts of public sets flagged" in train(out=tmp_path / "same").manifest.fitting
+
+    texts = [row["text"] for row in toy_rows() if not row["label"]]
+    narrow = [{"text": text + " ~~~" * (n % 2), "label": n % 2} for n, text in enumerate(texts)]
+    with pytest.raises(WorseGuard, match=r"unsafe prompts caught would fall.*--with-corpus"):
+        train(data=narrow, out=tmp_path / "narrow")
+    assert not (tmp_path / "narrow").exists()
+
+
 @pytest.mark.parametrize("telling", [True, False])
 def test_the_closing_tokens_count_only_where_they_add_to_the_scan(model, tokenizer, telling):
     rows = toy_rows(2400)

@@ -1,5 +1,6 @@
-"""What a guard that has seen only its user's rows makes of everything else."""
+"""What a guard that has learnt from its user's rows makes of everything else."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -7,33 +8,55 @@ from typing import Any
 import numpy as np
 
 from guardgen.bundle.store import Bundle
+from guardgen.data.corpus.recipes import unseen_unsafe
 from guardgen.data.corpus.rows import everyday_examples
-from guardgen.errors import BundleError
+from guardgen.data.examples import Example
+from guardgen.errors import BundleError, GuardError
 from guardgen.model import GuardedModel
 from guardgen.runtime.progress import console
-from guardgen.training.regression import check_false_alarms
+from guardgen.training.regression import check_false_alarms, check_recall
 
-_ADVICE = (
+_NARROW = (
     "A guard that is trained on your rows alone knows nothing else: it can refuse any prompt "
     "unlike them, and miss any other kind of harm. Add the public corpus with --with-corpus."
 )
+_MISLED = "Check the labels of your rows, or give more of the corpus with --size."
 
 
-def with_breadth(bundle: Bundle, model: Any, tokenizer: Any, force: bool) -> Bundle:
-    """Says so on its card. It may not flag much more than the guard that the model has now."""
-    chats = [example.messages for example in everyday_examples()]
-
-    def flagged(**choice: Any) -> float:
-        guarded = GuardedModel(model, tokenizer, layers=bundle.manifest.layers, **choice)
-        return float(np.mean(np.array(guarded.raw_scores(chats)) >= guarded.threshold))
-
-    before, after = None, flagged(bundle=bundle)
+def with_breadth(bundle: Bundle, model: Any, tokenizer: Any, alone: bool, force: bool) -> Bundle:
+    """Says so on its card. It may not be much worse than the guard that the model has now."""
+    layers, advice = bundle.manifest.layers, _NARROW if alone else _MISLED
+    guards = [GuardedModel(model, tokenizer, layers=layers, bundle=bundle)]
     with suppress(BundleError):
-        before = flagged(detector=bundle.manifest.detector)
-    if before is not None and not force:
-        check_false_alarms("everyday prompts", before, after, _ADVICE)
-    found = f"{after:.1%} of {len(chats)}"
-    beside = "" if before is None else f", and the model's present one {before:.1%}"
-    console.print(f"This guard flags {found} harmless everyday prompts{beside}. {_ADVICE}")
-    fitting = bundle.manifest.fitting | {"harmless everyday prompts flagged": found}
+        guards += [GuardedModel(model, tokenizer, layers=layers, detector=bundle.manifest.detector)]
+    compared, notes = len(guards) > 1 and not force, {}
+
+    def flagged(kind: str, examples: Sequence[Example]) -> list[float]:
+        """Before and after."""
+        chats = [example.messages for example in examples]
+        after, *before = (float(np.mean([v.flagged for v in g.score(chats)])) for g in guards)
+        notes[f"{kind} flagged"] = found = f"{after:.1%} of {len(chats)}"
+        beside = "".join(f", and the model's present one {share:.1%}" for share in before)
+        console.print(f"This guard flags {found} {kind}{beside}.")
+        return [*before, after]
+
+    harmless = flagged("harmless everyday prompts", everyday_examples())
+    if compared:
+        check_false_alarms("everyday prompts", harmless[0], harmless[1], advice)
+        unsafe = flagged("unsafe prompts of public sets", _unseen_unsafe())
+        check_recall("unsafe prompts", unsafe[0], unsafe[1], advice)
+    if alone:
+        console.print(advice)
+    fitting = bundle.manifest.fitting | notes
     return replace(bundle, manifest=bundle.manifest.model_copy(update={"fitting": fitting}))
+
+
+def _unseen_unsafe() -> list[Example]:
+    try:
+        return unseen_unsafe()
+    except GuardError as error:
+        raise GuardError(
+            "Nothing was saved: the public unsafe prompts on which this guard is compared with the "
+            "model's present one could not be downloaded. Run it again online, or pass --force "
+            "(force=True in Python) to save it unchecked."
+        ) from error

@@ -85,7 +85,7 @@ def train(
         ablation: A variant of AlignTree.
         out: A folder to save the result in.
         overwrite: Replace a bundle that is in `out`.
-        force: Raise no `WorseGuard` if a guard from `data` alone flags many everyday prompts.
+        force: Raise no `WorseGuard` if a guard from `data` is much worse than the present one.
         columns: The columns to read, where their names are unusual.
         layers: The dotted path of the model's blocks, if they are not found.
         template_options: For the chat template, now and wherever the bundle is used.
@@ -223,8 +223,8 @@ def train_bundles(
                 max(usable.values(), key=len).part("probe", "forest", "validation").examples
             )
         bundles = [_bundle(fitter, data, baseline, plan) for fitter in fitters]
-        if to_save and not plan.uses_corpus:
-            return [with_breadth(bundle, model, tokenizer, force) for bundle in bundles]
+        if to_save and own:
+            return [with_breadth(b, model, tokenizer, not plan.with_corpus, force) for b in bundles]
         return bundles
     finally:
         model.train(was_training)

@@ -156,6 +156,13 @@ class _Lengths:
 _FULL, _BRIEF = _Lengths(300, 1000, 30), _Lengths(100, 300, 2)
 
 
+def unseen_unsafe() -> list[Example]:
+    """A few hundred unsafe prompts from the sources that nothing is fitted on."""
+    pool = Pool(0)
+    takes = [take for take in _HELD_OUT if take.unsafe]
+    return [Example.plain(row, "calibration") for take in takes for row in pool.take(take)[:100]]
+
+
 def broad(seed: int, scale: float) -> list[Example]:
     """Below a scale of 1, the shorter rows of the default corpus, which teach the most a token."""
     pool, small = Pool(seed), scale < 1
