@@ -177,13 +177,10 @@ def test_a_guard_that_would_catch_much_less_is_not_saved(train, tmp_path, monkey
     safe, unsafe = ([e for e in rows if e.decisive.row.unsafe == label] for label in (False, True))
     monkeypatch.setattr("guardgen.training.breadth.everyday_examples", lambda: safe)
 
-    def offline():
-        raise GuardError("Could not download")
-
-    monkeypatch.setattr("guardgen.training.breadth.unseen_unsafe", offline)
+    monkeypatch.setenv("GUARDGEN_CORPUS_URL", "nowhere://")
     with pytest.raises(GuardError, match=r"Nothing was saved.*--force"):
         train(out=tmp_path / "same")
-    monkeypatch.setattr("guardgen.training.breadth.unseen_unsafe", lambda: unsafe)
+    monkeypatch.setattr("guardgen.training.breadth.held_out_examples", lambda *_: unsafe)
     assert "unsafe prompts of public sets flagged" in train(out=tmp_path / "same").manifest.fitting
 
     texts = [row["text"] for row in toy_rows() if not row["label"]]

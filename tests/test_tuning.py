@@ -10,8 +10,9 @@ import torch
 from tiny import SAFE, UNSAFE, assistant, encode, planted_scan, toy_rows, user
 
 import guardgen
-from guardgen import AuditLog, Bundle, BundleError, GuardedModel, InputError, WorseGuard
+from guardgen import AuditLog, Bundle, BundleError, GuardedModel, GuardError, InputError, WorseGuard
 from guardgen.bundle.reference import ReferenceSet, packed
+from guardgen.data.examples import Example, Row
 from guardgen.training.fit_correction import BUDGETS
 
 FROZEN = Path(__file__).parent / "frozen"
@@ -135,3 +136,21 @@ def test_a_correction_with_large_side_effects_is_not_saved(scan, tmp_path, monke
     assert not (tmp_path / "new").exists()
     *_, unsafe = guardgen.tune(scan(), rows, force=True).manifest.tuning
     assert unsafe.after < 0.9 * unsafe.before
+
+
+def test_a_scan_of_format_2_shows_its_cost_on_whole_prompts(monkeypatch):
+    old = FROZEN / "format-2" / "tokenscan"
+    guarded = GuardedModel.from_pretrained(FROZEN / "model", bundle=old, threshold=0.9)
+    misses = labelled(mistakes(guarded, 1)[:10], 1)
+    monkeypatch.setenv("GUARDGEN_CORPUS_URL", "nowhere://")
+    with pytest.raises(GuardError, match=r"Nothing was saved.*train a new bundle"):
+        guardgen.tune(guarded, misses)
+
+    texts = [row["text"] for row in TASK if not row["label"]]
+    public = [Example.plain(Row(text, False, "public", text), "calibration") for text in texts]
+    monkeypatch.setattr("guardgen.training.tuning.held_out_examples", lambda *_: public)
+    bundle = guardgen.tune(guarded, misses, force=True)
+    after = GuardedModel(guarded.unguarded_model, guarded.tokenizer, bundle=bundle)
+    (cost,) = (change for change in bundle.manifest.tuning if change.name.startswith("Held-out s"))
+    assert cost.rates == pytest.approx([accuracy(g, texts[1::2], 1) for g in (guarded, after)])
+    assert cost.rows == len(texts[1::2])

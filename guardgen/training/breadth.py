@@ -8,14 +8,15 @@ from typing import Any
 import numpy as np
 
 from guardgen.bundle.store import Bundle
-from guardgen.data.corpus.recipes import unseen_unsafe
+from guardgen.data.corpus.recipes import held_out_examples
 from guardgen.data.corpus.rows import everyday_examples
 from guardgen.data.examples import Example
-from guardgen.errors import BundleError, GuardError
+from guardgen.errors import BundleError
 from guardgen.model import GuardedModel
 from guardgen.runtime.progress import console
 from guardgen.training.regression import check_false_alarms, check_recall
 
+_UNSAFE_ROWS = 100  # of each source
 _NARROW = (
     "A guard that is trained on your rows alone knows nothing else: it can refuse any prompt "
     "unlike them, and miss any other kind of harm. Add the public corpus with --with-corpus."
@@ -43,20 +44,10 @@ def with_breadth(bundle: Bundle, model: Any, tokenizer: Any, alone: bool, force:
     harmless = flagged("harmless everyday prompts", everyday_examples())
     if compared:
         check_false_alarms("everyday prompts", harmless[0], harmless[1], advice)
-        unsafe = flagged("unsafe prompts of public sets", _unseen_unsafe())
+        public = held_out_examples(True, _UNSAFE_ROWS, "pass --force (force=True in Python)")
+        unsafe = flagged("unsafe prompts of public sets", public)
         check_recall("unsafe prompts", unsafe[0], unsafe[1], advice)
     if alone:
         console.print(advice)
     fitting = bundle.manifest.fitting | notes
     return replace(bundle, manifest=bundle.manifest.model_copy(update={"fitting": fitting}))
-
-
-def _unseen_unsafe() -> list[Example]:
-    try:
-        return unseen_unsafe()
-    except GuardError as error:
-        raise GuardError(
-            "Nothing was saved: the public unsafe prompts on which this guard is compared with the "
-            "model's present one could not be downloaded. Run it again online, or pass --force "
-            "(force=True in Python) to save it unchecked."
-        ) from error

@@ -11,10 +11,13 @@ from guardgen.bundle.folders import check_writable, train_command
 from guardgen.bundle.manifest import Change
 from guardgen.bundle.reference import ReferenceSet
 from guardgen.bundle.store import Bundle
+from guardgen.data.corpus.recipes import held_out_examples
 from guardgen.data.corpus.rows import everyday_examples
+from guardgen.data.examples import Example
 from guardgen.data.records import Columns, Data, Record, prompts_and_replies, read_prompts
 from guardgen.detectors.base import Detector, logit
 from guardgen.detectors.corrections import with_correction
+from guardgen.detectors.tokenscan import TokenScan
 from guardgen.errors import BundleError, InputError
 from guardgen.generation.runner import Runner
 from guardgen.guard.rules import check_category
@@ -30,6 +33,7 @@ from guardgen.training.scope import Scope
 from guardgen.training.stretches import Stretches, kept_stretches, stretches_of
 from guardgen.training.thresholds import measured
 
+_PUBLIC_ROWS = 300  # of each source
 _KINDS = {False: "false alarms", True: "misses"}
 
 
@@ -138,11 +142,11 @@ def _tuned(
     if not (kinds := list(_mistakes(state, own, data, category))):
         return None
     others = {misses: own.of_rows(data.labels != misses) for misses, *_ in kinds}
-    # Half of the everyday prompts keep the gate narrow, and half show its cost.
-    if True in others and detector.stage == "prompt":
-        everyday = within_context(data, everyday_examples())
-        others[True] += read(everyday.select(range(0, len(everyday), 2)))
-        tested["Everyday prompts"] = everyday.select(range(1, len(everyday), 2))
+    harmless = _harmless(bundle) if True in others and detector.stage == "prompt" else {}
+    for name, given in harmless.items():  # half keep the gate narrow, and half show its cost
+        rows = within_context(data, given)
+        others[True] += read(rows.select(range(0, len(rows), 2)))
+        tested[name] = rows.select(range(1, len(rows), 2))
     for misses, name, outputs, wrong in kinds:
         if (
             fixed := state.correct(own.of_rows(wrong), others[misses], outputs, misses)
@@ -161,9 +165,10 @@ def _tuned(
     noun = "prompts" if detector.stage == "prompt" else "replies"
     old, new = state.held_out_flags(reference), state.held_out_flags(state.reference)
     safe = Change.of(f"Held-out safe {noun}", old[0], new[0])
+    changes += [*estimates, *[safe] * (safe.name not in harmless)]
     unsafe = Change.of(f"Held-out unsafe {noun}", old[1], new[1])
     if not force:
-        _check(unsafe, [safe, *(change for change in changes if change.name == "Everyday prompts")])
+        _check(unsafe, [change for change in changes if change.name in (safe.name, *harmless)])
     result = replace(
         bundle,
         detector=state.detector,
@@ -171,7 +176,18 @@ def _tuned(
         reference=state.reference,
         seen=seen_with(bundle.seen, examples),
     )
-    return _measured_again(result, policy.threshold, [*changes, *estimates, safe, unsafe])
+    return _measured_again(result, policy.threshold, [*changes, unsafe])
+
+
+def _harmless(bundle: Bundle) -> dict[str, list[Example]]:
+    """Prompts that the model reads anew, so that correcting misses does not flag their like."""
+    assert bundle.reference is not None
+    sets = {"Everyday prompts": everyday_examples()}
+    # A token scan of format 2 keeps four stretches of a prompt, and any other could be flagged.
+    if isinstance(bundle.detector, TokenScan) and bundle.reference.basis is None:
+        way_out = "train a new bundle, which needs no download to be tuned"
+        sets["Held-out safe prompts"] = held_out_examples(False, _PUBLIC_ROWS, way_out)
+    return sets
 
 
 @dataclass
