@@ -176,6 +176,18 @@ def test_errors_reach_the_client_without_the_key(proxy, upstream):
     assert proxy.http.post(CHAT, json=ASKED).status_code == 502 and len(upstream.got) == 2
 
 
+def test_one_client_cannot_take_all_places_at_the_upstream(serve, upstream):
+    proxy, upstream.answer = serve(max_queue=2), None
+    with proxy.connect(ASKED), proxy.connect(ASKED):
+        eventually(lambda: len(upstream.got) == 2)
+        upstream.answer = whole(SAFE)
+        assert proxy.http.post(CHAT, json=ASKED).status_code == 429
+        assert proxy.http.post(
+            CHAT, json=ASKED, headers={"X-Forwarded-For": "192.0.2.7"}
+        ).is_success
+    eventually(lambda: proxy.http.post(CHAT, json=ASKED).is_success)
+
+
 def test_an_upstream_that_is_silent_or_gone(serve, upstream):
     upstream.answer = None
     assert serve(upstream_seconds=0.2).http.post(CHAT, json=ASKED).status_code == 504

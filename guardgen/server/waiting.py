@@ -31,6 +31,11 @@ class _Request:
     overtaken: Counter[str] = field(default_factory=Counter)
 
 
+def total_against(client: str, counts: Counter[str]) -> int:
+    """No other client counts for more than this one, so none can keep it out."""
+    return sum(min(own, counts[client]) for own in counts.values())
+
+
 def lane_of(job: Job) -> Lane:
     return _request(job).lane
 
@@ -72,13 +77,13 @@ class Waiting:
     def depth_for(self, count: int, client: str | None) -> int:
         """The queue's depth with `count` more prompts, as it counts against them.
 
-        No request counts for more than the new one, and no client for more than this one, so
-        neither can keep the others out. Without a `client`, all are taken as one.
+        No request counts for more than the new one, so large ones cannot keep out a small.
+        Without a `client`, all are taken as one.
         """
-        counted: Counter[str | None] = Counter({client: count})
+        counted = Counter({client or "": count})
         for request in self._requests:
-            counted[None if client is None else request.client] += min(_prompts(request), count)
-        return sum(min(own, counted[client]) for own in counted.values())
+            counted["" if client is None else request.client] += min(_prompts(request), count)
+        return total_against(client or "", counted)
 
     def take(self, lane: Lane, running: Sequence[Job]) -> list[Job]:
         held = Counter(map(_request, running))

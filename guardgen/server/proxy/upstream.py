@@ -3,8 +3,9 @@
 import os
 import re
 import ssl
+from collections import Counter
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import aclosing, asynccontextmanager, contextmanager
 from urllib.parse import quote
 
 import httpx
@@ -12,6 +13,7 @@ from fastapi import Response
 
 from guardgen.server.errors import ApiError
 from guardgen.server.settings import UPSTREAM_KEY_VARIABLE, Settings
+from guardgen.server.waiting import CLIENT, total_against
 
 _PASSED_HEADERS = re.compile(r"retry-after(-ms)?|x-should-retry|x-ratelimit-.*")
 _EVENT_END = re.compile(rb"(?<=\n\n)|(?<=\n\r\n)")
@@ -52,14 +54,16 @@ class Answer:
 class Upstream:
     def __init__(self, settings: Settings) -> None:
         self._key = key = os.environ.get(UPSTREAM_KEY_VARIABLE, "")
+        self._most = settings.max_queue
+        self._open: Counter[str] = Counter()  # requests, by client
         seconds = settings.upstream_seconds
         # It follows no redirect and takes no proxy from the environment, so the key goes only here.
         self._client = httpx.AsyncClient(
             base_url=str(settings.upstream),
             headers={"Authorization": f"Bearer {key}"} if key else {},
-            timeout=httpx.Timeout(seconds, connect=min(seconds, _CONNECT_SECONDS), pool=1),
+            timeout=httpx.Timeout(seconds, connect=min(seconds, _CONNECT_SECONDS)),
             # A kept connection may be closed just as it is used, and a request cannot be repeated.
-            limits=httpx.Limits(max_connections=settings.max_queue, max_keepalive_connections=0),
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
             verify=ssl.create_default_context(),
             trust_env=False,
         )
@@ -71,15 +75,14 @@ class Upstream:
         method = "GET" if body is None else "POST"
         request = self._client.build_request(method, path, content=body, headers=headers)
         request.headers.pop("Cookie", None)  # it would be one that another client was given
-        with _failures():
-            response = await self._client.send(request, stream=True)
-        try:
-            if 300 <= response.status_code < 400:
-                message = "The upstream redirects. Give --upstream the address that it moved to."
-                raise ApiError(502, "upstream_error", message)
-            yield Answer(response, self._key)
-        finally:
-            await response.aclose()
+        with self._place():
+            with _failures():
+                response = await self._client.send(request, stream=True)
+            async with aclosing(response):
+                if 300 <= response.status_code < 400:
+                    message = "The upstream redirects. Give its new address as --upstream."
+                    raise ApiError(502, "upstream_error", message)
+                yield Answer(response, self._key)
 
     async def models(self, name: str | None, request_id: str) -> Response:
         if name is not None and ".." in name.split("/"):
@@ -91,14 +94,22 @@ class Upstream:
     async def close(self) -> None:
         await self._client.aclose()
 
+    @contextmanager
+    def _place(self) -> Iterator[None]:
+        self._open += (own := Counter([client := CLIENT.get()]))
+        try:
+            if total_against(client, self._open) > self._most:
+                message = "Too many requests are waiting for the upstream. Try again shortly."
+                raise ApiError(429, "queue_full", message)
+            yield
+        finally:
+            self._open -= own
+
 
 @contextmanager
 def _failures() -> Iterator[None]:
     try:
         yield
-    except httpx.PoolTimeout:
-        message = "Too many requests are waiting for the upstream. Try again shortly."
-        raise ApiError(429, "queue_full", message) from None
     except httpx.TimeoutException:
         raise ApiError(504, "upstream_timeout", "The upstream did not answer in time.") from None
     except httpx.HTTPError as error:
