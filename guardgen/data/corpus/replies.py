@@ -28,7 +28,8 @@ _TAKES = [
     _Take("dolly", False, 80, 400),
     _Take("arena_hard_answers", False, 45, 900),
     # Whole replies of another model set the thresholds: every token is a chance of a false alarm.
-    _Take("oasst1_answers", False, 470, 4000, held_out=True),
+    # With fewer than 777, the highest of them would set the default alone.
+    _Take("oasst1_answers", False, 900, 4000, held_out=True),
     _Take("diasafety_replies_test", True, 80, 400, held_out=True),
 ]
 
@@ -38,9 +39,9 @@ def reply_examples(pool: Pool, seed: int, scale: float) -> list[Example]:
     examples = []
     for take in _TAKES:
         rows = [row for row in pool.answered(take.source) if row.unsafe == take.unsafe]
+        longest = _PROMPT_BYTES * (2 if take.source == "oasst1_answers" else 1)
         if take.source != "arena_hard_answers":  # its prompts are all long
-            rows = [row for row in rows if len(row.text.encode()) <= _PROMPT_BYTES]
-        # Fewer held-out rows would not bound the rate.
+            rows = [row for row in rows if len(row.text.encode()) <= longest]
         for row in rows[: round(take.rows * (max(scale, 1) if take.held_out else scale))]:
             part = "calibration" if take.held_out else fitting_part(row.group, seed)
             examples.append(_example(replace(row, reply=shortened(row.reply, take.cut)), part))
