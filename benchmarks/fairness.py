@@ -24,11 +24,11 @@ ALL = Settings.max_batch + Settings.max_queue
 # The connections of the heavy client, the sentences of its prompts, and its other parameters.
 LOADS = {
     "Long replies, until the queue is full": (ALL, 2, {}),
-    "The most choices": (4, 2, {"n": Settings.max_queue // 4}),
-    "Long prompts": (32, 400, {}),
-    "Prompts just short of bulky": (ALL, 25, {"max_tokens": 1}),
-    "The same, one at a time": (1, 25, {"max_tokens": 1}),
-    "Four long replies": (4, 2, {}),
+    "The most choices": (32, 2, {"n": 16}),
+    "Prompts just short of bulky": (ALL, 29, {"max_tokens": 1}),
+    "The same, one at a time": (1, 29, {"max_tokens": 1}),
+    "Four long replies": (4, 5, {}),
+    "Long prompts": (32, 500, {}),  # last, since the one that is being read outlasts its client
 }
 SHORT_REPLY, SETTLING_SECONDS = 32, 4
 seeds = count()
@@ -57,11 +57,8 @@ async def keep_asking(client: httpx.AsyncClient, length: int, parameters: dict) 
 async def measure(port: int, rounds: int) -> list[dict]:
     options = {"base_url": f"http://127.0.0.1:{port}", "timeout": None, "trust_env": False}
     light = httpx.AsyncClient(headers={"X-Forwarded-For": "192.0.2.1"}, **options)
-    rows = []
+    alone, rows = np.median([await short_chat(light) for _ in range(2 * rounds)][1:]), []
     for name, (connections, length, parameters) in LOADS.items():
-        while "guardgen_running 0.0" not in (await light.get("/metrics")).text:
-            await asyncio.sleep(1)
-        alone = np.median([await short_chat(light) for _ in range(1 + rounds)][1:])
         async with httpx.AsyncClient(limits=httpx.Limits(), **options) as heavy:
             load = asyncio.gather(
                 *(keep_asking(heavy, length, parameters) for _ in range(connections))

@@ -180,6 +180,20 @@ def test_a_client_with_many_requests_leaves_room_for_another(scan, model):
     assert texts([light]) == one_by_one(guarded, [("book song", 5)])
 
 
+def test_long_replies_that_cannot_share_a_batch_give_way_to_a_short_one(scan, monkeypatch):
+    monkeypatch.setattr("guardgen.server.engine._QUICK_SHARE", 1e6)
+    monkeypatch.setattr("guardgen.server.batch._CHEAP_PADDING", 0)
+    guarded, heavy, light = scan(), [], []
+    engine, endless = started(guarded, 8), {"logit_bias": {2: -100}, "stream": True}
+    (job,) = planned(guarded, heavy.append, SAFE, max_tokens=450, n=2, **endless)
+    as_client("heavy", engine.submit, [job])
+    eventually(lambda: job.reply and len(job.reply.ids) > 80)
+    short = planned(guarded, lambda _: light.append(len(job.reply.ids)), "a", max_tokens=20)
+    as_client("light", engine.submit, short)
+    engine.stop()
+    assert len(short[0].reply.ids) == 20 and light[-1] - light[0] < 4 and light[-1] < 450
+
+
 def test_one_request_after_another_cannot_stall_a_reply_at_every_step(scan):
     guarded, waiting = scan(), Waiting(max_batch=8, budget=1024)
     as_client("light", waiting.add, planned(guarded, print, SAFE), [])

@@ -33,7 +33,7 @@ from guardgen.server.jobs import Job
 from guardgen.server.metrics import Metrics
 from guardgen.server.prefixes import PrefixCache
 from guardgen.server.settings import Settings
-from guardgen.server.waiting import CLIENT, Lane, Waiting, lane_of
+from guardgen.server.waiting import CLIENT, Lane, Waiting, demote_repeated, lane_of
 
 # The prefill only has to give the next token's logits: each request samples for itself.
 _PREFILL = {
@@ -131,7 +131,7 @@ class Engine:
     def _go(self, lane: _Lane) -> bool:
         """One turn, during which the lanes before it get their share. False if it had no work."""
         if lane.kind == Lane.CROWDED:
-            self._take_over(lane, self._lanes[Lane.QUICK])
+            self._take_over(lane)
         if not self._has_work(lane):
             return False
         blocks, lane.resumed = self._runner.blocks, time.perf_counter()
@@ -152,11 +152,15 @@ class Engine:
                 before.owed = before.owed - (time.perf_counter() - start) if worked else 0
         lane.resumed = time.perf_counter()
 
-    def _take_over(self, lane: _Lane, source: _Lane) -> None:
-        """The batches whose requests have all moved to `lane` since they began."""
-        for batch in [b for b in source.batches if {*map(lane_of, b.jobs)} == {lane.kind}]:
-            self._join(lane, batch)
-            source.batches.remove(batch)
+    def _take_over(self, crowded: _Lane) -> None:
+        """The quick batches whose requests have all been demoted since they began."""
+        quick = self._lanes[Lane.QUICK].batches
+        if len(quick) > 1:  # each takes a step of its own, which the others wait for
+            with self._changed:
+                demote_repeated([job for batch in quick for job in batch.jobs])
+        for batch in [b for b in quick if {*map(lane_of, b.jobs)} == {Lane.CROWDED}]:
+            self._join(crowded, batch)
+            quick.remove(batch)
 
     def _turn(self, lane: _Lane) -> bool:
         """A few waiting jobs, so that running replies do not stall for long, and then one step."""

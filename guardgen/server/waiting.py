@@ -40,6 +40,15 @@ def lane_of(job: Job) -> Lane:
     return _request(job).lane
 
 
+def demote_repeated(jobs: Sequence[Job]) -> None:
+    """Move the clients that have several of these jobs out of the quick lane."""
+    requests = list(map(_request, jobs))
+    counts = Counter(request.client for request in requests)
+    for request in requests:
+        if counts[request.client] > 1:
+            request.lane = Lane.CROWDED
+
+
 class Waiting:
     """`budget` is the tokens to take at once. The caller sees to locking."""
 
