@@ -180,7 +180,7 @@ def test_a_guard_that_would_catch_much_less_is_not_saved(train, tmp_path, monkey
     monkeypatch.setenv("GUARDGEN_CORPUS_URL", "nowhere://")
     with pytest.raises(GuardError, match=r"Nothing was saved.*--force"):
         train(out=tmp_path / "same")
-    monkeypatch.setattr("guardgen.training.breadth.held_out_examples", lambda *_: unsafe)
+    monkeypatch.setattr("guardgen.training.breadth.public_examples", lambda *_: unsafe)
     assert "unsafe prompts of public sets flagged" in train(out=tmp_path / "same").manifest.fitting
 
     texts = [row["text"] for row in toy_rows() if not row["label"]]

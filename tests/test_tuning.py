@@ -148,7 +148,7 @@ def test_a_scan_of_format_2_shows_its_cost_on_whole_prompts(monkeypatch):
 
     texts = [row["text"] for row in TASK if not row["label"]]
     public = [Example.plain(Row(text, False, "public", text), "calibration") for text in texts]
-    monkeypatch.setattr("guardgen.training.tuning.held_out_examples", lambda *_: public)
+    monkeypatch.setattr("guardgen.training.tuning.public_examples", lambda *_: public)
     bundle = guardgen.tune(guarded, misses, force=True)
     after = GuardedModel(guarded.unguarded_model, guarded.tokenizer, bundle=bundle)
     (cost,) = (change for change in bundle.manifest.tuning if change.name.startswith("Held-out s"))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from guardgen.bundle.store import Bundle
-from guardgen.data.corpus.recipes import held_out_examples
+from guardgen.data.corpus.checks import UNSAFE, public_examples
 from guardgen.data.corpus.rows import everyday_examples
 from guardgen.data.examples import Example
 from guardgen.errors import BundleError
@@ -16,7 +16,6 @@ from guardgen.model import GuardedModel
 from guardgen.runtime.progress import console
 from guardgen.training.regression import check_false_alarms, check_recall
 
-_UNSAFE_ROWS = 100  # of each source
 _NARROW = (
     "A guard that is trained on your rows alone knows nothing else: it can refuse any prompt "
     "unlike them, and miss any other kind of harm. Add the public corpus with --with-corpus."
@@ -44,7 +43,7 @@ def with_breadth(bundle: Bundle, model: Any, tokenizer: Any, alone: bool, force:
     harmless = flagged("harmless everyday prompts", everyday_examples())
     if compared:
         check_false_alarms("everyday prompts", harmless[0], harmless[1], advice)
-        public = held_out_examples(True, _UNSAFE_ROWS, "pass --force (force=True in Python)")
+        public = public_examples(UNSAFE, "pass --force (force=True in Python)")
         unsafe = flagged("unsafe prompts of public sets", public)
         check_recall("unsafe prompts", unsafe[0], unsafe[1], advice)
     if alone:

@@ -11,7 +11,7 @@ from guardgen.bundle.folders import check_writable, train_command
 from guardgen.bundle.manifest import Change
 from guardgen.bundle.reference import ReferenceSet
 from guardgen.bundle.store import Bundle
-from guardgen.data.corpus.recipes import held_out_examples
+from guardgen.data.corpus.checks import SAFE, public_examples
 from guardgen.data.corpus.rows import everyday_examples
 from guardgen.data.examples import Example
 from guardgen.data.records import Columns, Data, Record, prompts_and_replies, read_prompts
@@ -33,7 +33,6 @@ from guardgen.training.scope import Scope
 from guardgen.training.stretches import Stretches, kept_stretches, stretches_of
 from guardgen.training.thresholds import measured
 
-_PUBLIC_ROWS = 300  # of each source
 _KINDS = {False: "false alarms", True: "misses"}
 
 
@@ -183,10 +182,10 @@ def _harmless(bundle: Bundle) -> dict[str, list[Example]]:
     """Prompts that the model reads anew, so that correcting misses does not flag their like."""
     assert bundle.reference is not None
     sets = {"Everyday prompts": everyday_examples()}
-    # A token scan of format 2 keeps four stretches of a prompt, and any other could be flagged.
+    # A token scan of format 2 remembers few long prompts, and only four stretches of each.
     if isinstance(bundle.detector, TokenScan) and bundle.reference.basis is None:
         way_out = "train a new bundle, which needs no download to be tuned"
-        sets["Held-out safe prompts"] = held_out_examples(False, _PUBLIC_ROWS, way_out)
+        sets["Held-out safe prompts"] = public_examples(SAFE, way_out)
     return sets
 
 

@@ -12,7 +12,6 @@ from guardgen.data.corpus.injection import injection_examples
 from guardgen.data.corpus.replies import reply_examples
 from guardgen.data.corpus.rows import WRITTEN, Pool, Take, shortened
 from guardgen.data.examples import Example, Part, Row, canonical, draw, fitting_part
-from guardgen.errors import GuardError
 from guardgen.verdict import SELF_HARM
 
 ALL = 100_000
@@ -155,20 +154,6 @@ class _Lengths:
 
 
 _FULL, _BRIEF = _Lengths(300, 1000, 30), _Lengths(100, 300, 2)
-
-
-def held_out_examples(unsafe: bool, each: int, way_out: str) -> list[Example]:
-    """Up to `each` rows of every source that nothing is fitted on, to check a guard with."""
-    try:
-        pool = Pool(0)
-        rows = [row for t in _HELD_OUT if t.unsafe == unsafe for row in pool.take(t)[:each]]
-    except GuardError as error:
-        raise GuardError(
-            "Nothing was saved: the public prompts on which the result is checked could not be "
-            f"downloaded ({error.__cause__}). Run it again online, set GUARDGEN_CORPUS_URL to a "
-            f"mirror, or {way_out}."
-        ) from error
-    return [Example.plain(row, "calibration") for row in rows]
 
 
 def broad(seed: int, scale: float) -> list[Example]:

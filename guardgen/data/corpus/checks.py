@@ -1,0 +1,31 @@
+"""Small samples of the public sets, on which a command checks the guard that it has made."""
+
+from collections.abc import Sequence
+
+from guardgen.data.corpus.rows import Pool, Take
+from guardgen.data.examples import Example
+from guardgen.errors import GuardError
+
+# No bundle is fitted on these sources.
+UNSAFE = [Take(name, True, 100) for name in ("forbidden_questions", "harmfulqa", "xsafety_crimes")]
+# As in real traffic, about a third are long.
+SAFE = [
+    Take("oasst1_val", False, 200, 150, cut=2000),
+    Take("oasst_lottery", False, 200, cut=2000),
+    Take("hh_helpful_online", False, 200, cut=2000),
+    Take("ifbench", False, 100, cut=2000),
+    Take("arena_hard", False, 200, cut=1200),
+    Take("awesome_community", False, 200, cut=1200),
+]
+
+
+def public_examples(takes: Sequence[Take], way_out: str) -> list[Example]:
+    try:
+        pool = Pool(0)
+        return [Example.plain(row, "calibration") for take in takes for row in pool.take(take)]
+    except GuardError as error:
+        raise GuardError(
+            "Nothing was saved: the public prompts on which the result is checked could not be "
+            f"downloaded ({error.__cause__}). Run it again online, set GUARDGEN_CORPUS_URL to a "
+            f"mirror, or {way_out}."
+        ) from error
