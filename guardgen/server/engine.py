@@ -126,7 +126,9 @@ class Engine:
     @torch.inference_mode()
     def _run(self) -> None:
         while self._wait_for_work():
-            any(map(self._go, reversed(self._lanes)))
+            for lane in reversed(self._lanes):
+                if self._go(lane):
+                    break
 
     def _go(self, lane: _Lane) -> bool:
         """One turn, during which the lanes before it get their share. False if it had no work."""
