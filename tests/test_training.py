@@ -189,6 +189,12 @@ def test_a_guard_that_would_catch_much_less_is_not_saved(train, tmp_path, monkey
         train(data=narrow, out=tmp_path / "narrow")
     assert not (tmp_path / "narrow").exists()
 
+    corpus = Plan(data=narrow).own()
+    monkeypatch.setattr(Plan, "public", lambda _: corpus)
+    monkeypatch.setattr("guardgen.training.train.broad", lambda *_: corpus)
+    with pytest.raises(WorseGuard, match=r"unsafe prompts caught would fall.*Check the labels"):
+        train(data=narrow[:20], with_corpus=True, out=tmp_path / "narrow")
+
 
 @pytest.mark.parametrize("telling", [True, False])
 def test_the_closing_tokens_count_only_where_they_add_to_the_scan(model, tokenizer, telling):
