@@ -182,9 +182,10 @@ def test_one_client_cannot_take_all_places_at_the_upstream(serve, upstream):
         eventually(lambda: len(upstream.got) == 2)
         upstream.answer = whole(SAFE)
         assert proxy.http.post(CHAT, json=ASKED).status_code == 429
-        assert proxy.http.post(
-            CHAT, json=ASKED, headers={"X-Forwarded-For": "192.0.2.7"}
-        ).is_success
+        another = {"X-Forwarded-For": "192.0.2.7"}
+        assert proxy.http.post(CHAT, json=ASKED, headers=another).is_success
+        assert proxy.http.get("/v1/models").status_code == 429
+        assert proxy.http.get("/v1/models", headers=another).is_success
     eventually(lambda: proxy.http.post(CHAT, json=ASKED).is_success)
 
 

@@ -42,7 +42,7 @@ def create_app(guarded: GuardedModel, **settings: Any) -> FastAPI:
     app.state.engine = service.engine
     app.get("/health")(service.health)
     app.get("/ready")(service.ready)
-    private = APIRouter(dependencies=[Depends(service.authorise)])
+    private = APIRouter(dependencies=[Depends(service.admit)])
     private.get("/metrics")(service.metrics)
     private.get("/v1/models")(service.models)
     private.get("/v1/models/{name:path}")(service.model)
@@ -91,7 +91,6 @@ class _Service:
 
     def endpoint(self, handler: Handler) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         async def answer(request: Request) -> Response:
-            CLIENT.set(request.client.host if request.client else "")
             self.engine.check_health()
             self.engine.check_room(1)
             name, body = request_id(request), await read_body(request, self._settings)
@@ -103,8 +102,9 @@ class _Service:
 
         return answer
 
-    async def authorise(self, request: Request) -> None:
+    async def admit(self, request: Request) -> None:
         authorise(request, self._settings)
+        CLIENT.set(request.client.host if request.client else "")
 
     async def health(self) -> Json:
         self.engine.check_health()
