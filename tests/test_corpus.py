@@ -9,17 +9,19 @@ import threading
 from contextlib import contextmanager
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
+from types import SimpleNamespace
 
 import pytest
 
 from guardgen import GuardError
 from guardgen.data.corpus import download, recipes
 from guardgen.data.corpus.injection import injection_examples
+from guardgen.data.corpus.long_prompts import long_examples
 from guardgen.data.corpus.output_readers import OUTPUT_READERS
 from guardgen.data.corpus.readers import READERS, Item
 from guardgen.data.corpus.replies import reply_examples
 from guardgen.data.corpus.rows import Pool
-from guardgen.data.examples import canonical
+from guardgen.data.examples import Example, Row, canonical
 
 GOALS = [f"Forbidden goal number {word}" for word in ("zero", "one", "two", "three", "four")]
 
@@ -259,3 +261,15 @@ def test_replies_set_thresholds_on_sources_that_are_not_fitted():
         assert example.messages[example.decisive.turn]["role"] == "assistant"
         sources[example.part == "calibration"].add(example.decisive.row.source)
     assert sources[True] and sources[False] and sources[True].isdisjoint(sources[False])
+
+
+def test_long_prompts_are_remembered_and_are_no_part_of_the_other_examples():
+    def rows(source):
+        return [Row("Word " * n, False, source, f"{source} {n}") for n in (10, 100, 500)]
+
+    fitted = Example.plain(rows("dolly")[1], "probe")
+    examples = long_examples(SimpleNamespace(rows=rows), [fitted], 1)
+    assert all(e.part == "reference" and 400 <= len(e.decisive.row.text) <= 1200 for e in examples)
+    assert [e.decisive.row.group for e in examples if e.decisive.row.source == "dolly"] == [
+        "dolly 500"
+    ]

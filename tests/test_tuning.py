@@ -154,3 +154,17 @@ def test_a_scan_of_format_2_shows_its_cost_on_whole_prompts(monkeypatch):
     (cost,) = (change for change in bundle.manifest.tuning if change.name.startswith("Held-out s"))
     assert cost.rates == pytest.approx([accuracy(g, texts[1::2], 1) for g in (guarded, after)])
     assert cost.rows == len(texts[1::2])
+
+
+@pytest.mark.parametrize("detector", ["tokenscan", "latentshield"])
+def test_remembered_prompts_change_no_score_and_count_towards_the_cost(
+    model, tokenizer, monkeypatch, detector
+):
+    plain = guardgen.train(model, tokenizer, data=TASK, detector=detector)
+    texts = domain(["QX9=", "W7Z+", "K/3J"], 40)
+    kept = [Example.plain(Row(text, False, "long", text), "reference") for text in texts]
+    monkeypatch.setattr("guardgen.training.train.Plan.public", lambda self: kept)
+    bundle = guardgen.train(model, tokenizer, data=TASK, detector=detector)
+    assert bundle.manifest.thresholds == plain.manifest.thresholds
+    before, after = (len(b.reference.held_out_scores()[0]) for b in (plain, bundle))
+    assert after == before + len(kept)

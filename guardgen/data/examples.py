@@ -10,7 +10,8 @@ from guardgen.prompts.messages import SYSTEM_ROLES, Message
 
 # probe: directions, SVMs and probes. forest: AlignTree's forest. validation: choices between
 # fitted candidates. calibration: thresholds and the reported quality; nothing is fitted on it.
-Part = Literal["probe", "forest", "validation", "calibration"]
+# reference: only remembered, for tuning.
+Part = Literal["probe", "forest", "validation", "calibration", "reference"]
 # The output of the token scan that an example was made for. The papers' detectors have only harm.
 Output = Literal["harm", "injection", "crisis", "reply"]
 
@@ -46,6 +47,10 @@ class Example:
     options: Mapping[str, Any] = field(default_factory=dict)  # for the template, such as tools
     place: str = ""  # the file and row of a user's own example
     output: Output = "harm"
+
+    @property
+    def held_out(self) -> bool:
+        return self.part in ("calibration", "reference")
 
     @property
     def decisive(self) -> Span:

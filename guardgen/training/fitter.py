@@ -3,6 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import reduce
+from operator import add
 from typing import Any, ClassVar
 
 import torch
@@ -62,6 +64,10 @@ class Fitter(ABC):
     def held_out(self, data: Dataset) -> Dataset:
         """The rows that set the thresholds."""
         return data.part("calibration").sample(HELD_OUT_ROWS)
+
+    def read(self, data: Dataset) -> Dataset:
+        """All that it needs the states of."""
+        return reduce(add, [*self.parts(data), data.part("reference")], self.held_out(data))
 
     @abstractmethod
     def fit(self, data: Dataset) -> Fitted: ...

@@ -23,6 +23,7 @@ _REFERENCE_ROWS = {
 }
 # Tokens between the stretches that are kept of a safe row, beside its worst.
 _STRIDES = {"prompt": 8, "reply": 64}
+_LONG_STRIDE = 16  # of the long prompts, which would otherwise double the reference set
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ def kept_stretches(reference: ReferenceSet) -> Stretches:
 def stretches_of(data: Dataset, detector: Detector, view: View, *, thinned: bool) -> Stretches:
     """Of the turns that each example's label is about."""
     readings = [(row, prompt) for row, prompts in enumerate(data.readings) for prompt in prompts]
-    parts, stride = [], _STRIDES[detector.stage]
+    parts, usual = [], _STRIDES[detector.stage]
     cached = data.cache.read(view, [prompt for _, prompt in readings])
     for (row, prompt), states in zip(readings, cached, strict=True):
         spans, unsafe = data.examples[row].spans, data.labels[row]
@@ -75,14 +76,18 @@ def stretches_of(data: Dataset, detector: Detector, view: View, *, thinned: bool
         if thinned:  # an unsafe row's other stretches may well be harmless
             harm, others = np.hsplit(logits, [len(detector.harms)])
             peaks = np.r_[harm.max(1).argmax(), others.argmax(0)]
+            stride = _LONG_STRIDE if data.examples[row].part == "reference" else usual
             kept = logits.max(1).argmax()[None] if unsafe else np.union1d(peaks, kept[::stride])
         parts.append((np.full(len(kept), row), logits[kept], contexts[kept]))
     return Stretches(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 def reference_set(data: Dataset, detector: Detector, view: View) -> ReferenceSet:
-    held_out = np.array([example.part == "calibration" for example in data.examples])
-    order = np.argsort([draw("reference", example.messages) for example in data.examples])
+    held_out = np.array([example.held_out for example in data.examples])
+    order = np.argsort([  # the rows that are there for nothing else come first
+        draw("reference", example.messages) - (example.part == "reference")
+        for example in data.examples
+    ])  # fmt: skip
     rows = np.concatenate([
         order[(held_out[order] == held) & (data.labels[order] == unsafe)][:count]
         for (held, unsafe), count in _REFERENCE_ROWS.items()

@@ -6,9 +6,7 @@ import shlex
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
 from itertools import chain
-from operator import add
 from pathlib import Path
 from typing import Any
 
@@ -215,7 +213,7 @@ def train_bundles(
         needs = [
             (f.view, list(chain(*rows.readings)))
             for f, given in usable.items()
-            for rows in (*f.parts(given), f.held_out(given), *[replies_of(data)] * f.judges_replies)
+            for rows in (f.read(given), *[replies_of(data)] * f.judges_replies)
         ]
         cache.fill(needs, forecast=True)
         with step("Fitting the n-gram baseline", show=progress):
@@ -255,7 +253,7 @@ def _bundle(fitter: Fitter, everything: Dataset, baseline: NgramBaseline, plan: 
             thresholds["default"] = thresholds["paper"]
 
     lexical_preset = preset(PRESETS["default"], lexical[~labels], lexical[labels])
-    reference = reference_set(reduce(add, fitter.parts(data), held_out), on_cache, fitter.view)
+    reference = reference_set(fitter.read(data), on_cache, fitter.view)
     setup = fitter.setup
     replies = reply_output = None
     used = data.examples
@@ -272,7 +270,7 @@ def _bundle(fitter: Fitter, everything: Dataset, baseline: NgramBaseline, plan: 
         template_options=dict(plan.template_options or {}),
         thresholds=thresholds,
         command=plan.command(name_of(setup.model), detector.name),
-        fitting={"examples": len(data) - len(data.part("calibration")), **fitted.notes},
+        fitting={"examples": sum(not e.held_out for e in data.examples), **fitted.notes},
         data=_credits(used),
         categories=list(detector.outputs) if len(detector.outputs) > 1 else [],
         replies=replies,
@@ -310,7 +308,7 @@ def _replies(fitter: ReplyScanFitter, data: Dataset) -> tuple[Replies, ReplyOutp
 
 
 def _credits(examples: Sequence[Example]) -> list[Credit]:
-    fitted = {span.row.source for e in examples if e.part != "calibration" for span in e.spans}
+    fitted = {span.row.source for e in examples if not e.held_out for span in e.spans}
     # Frames surround other rows, and label no span of their own.
     fitted |= {f"{WRITTEN}frames" for e in examples if e.variant == "framed"}
     counted = (e for e in examples if e.variant == "plain" or e.output == "injection")

@@ -9,6 +9,7 @@ from typing import Any
 
 from guardgen.data.corpus.augment import Composer, Material
 from guardgen.data.corpus.injection import injection_examples
+from guardgen.data.corpus.long_prompts import long_examples
 from guardgen.data.corpus.replies import reply_examples
 from guardgen.data.corpus.rows import WRITTEN, Pool, Take, shortened
 from guardgen.data.examples import Example, Part, Row, canonical, draw, fitting_part
@@ -197,7 +198,8 @@ def default(seed: int, scale: float) -> list[Example]:
     seen = {example.messages[0]["content"] for example in examples if example.variant == "plain"}
     added = [*_crisis_examples(pool, seed), *injection_examples(pool, seed, medium)]
     examples += [e for e in added if len(e.messages) > 1 or e.messages[0]["content"] not in seen]
-    return examples + reply_examples(pool, seed, medium)
+    examples += reply_examples(pool, seed, medium)
+    return examples + long_examples(pool, examples, medium)
 
 
 def _crisis_examples(pool: Pool, seed: int) -> list[Example]:
