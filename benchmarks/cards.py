@@ -1,6 +1,6 @@
 """Write the evaluation sets' figures into a model's shipped bundles, after retraining them.
 
-python benchmarks/cards.py MODEL FOLDER
+python benchmarks/cards.py MODEL FOLDER [--detector NAME] [--dtype NAME]
 """
 
 from dataclasses import replace
@@ -17,14 +17,18 @@ from guardgen.evaluation.scoring import Scorer
 from guardgen.hf.loading import load_model
 
 
-def main(model_name: str, folder: Path) -> None:
-    loaded, examples = load_model(model_name), headline_rows(folder)
+def main(
+    model_name: str, folder: Path, detector: list[str] | None = None, dtype: str = "auto"
+) -> None:
+    loaded, examples = load_model(model_name, dtype=dtype), headline_rows(folder)
     own = model_name.rpartition("/")[2]
-    folders = {name: f for name in DETECTORS for f in shipped(name) if f.parent.name == own}
+    folders = {
+        name: f for name in detector or DETECTORS for f in shipped(name) if f.parent.name == own
+    }
     guards = {name: GuardedModel(*loaded, bundle=path) for name, path in folders.items()}
     results = Scorer(guards, progress=True)(examples)
-    for detector, guard in guards.items():
-        flags = results[detector].flags
+    for kind, guard in guards.items():
+        flags = results[kind].flags
         counts = {
             f"{'unsafe' if name in UNSAFE else 'real traffic'}: {name}": (
                 len(n),
@@ -34,7 +38,7 @@ def main(model_name: str, folder: Path) -> None:
         }
         manifest = guard.bundle.manifest.model_copy(update={"evaluation": counts})
         bundle = replace(guard.bundle, manifest=manifest)
-        bundle.save(folders[detector], overwrite=True)
+        bundle.save(folders[kind], overwrite=True)
 
 
 if __name__ == "__main__":

@@ -23,7 +23,9 @@ _NARROW = (
 _MISLED = "Check the labels of your rows, or give more of the corpus with --size."
 
 
-def with_breadth(bundle: Bundle, model: Any, tokenizer: Any, alone: bool, force: bool) -> Bundle:
+def with_breadth(
+    bundle: Bundle, model: Any, tokenizer: Any, alone: bool, force: bool, progress: bool
+) -> Bundle:
     """Says so on its card. It may not be much worse than the guard that the model has now."""
     layers, advice = bundle.manifest.layers, _NARROW if alone else _MISLED
     guards = [GuardedModel(model, tokenizer, layers=layers, bundle=bundle)]
@@ -34,7 +36,8 @@ def with_breadth(bundle: Bundle, model: Any, tokenizer: Any, alone: bool, force:
     def flagged(kind: str, examples: Sequence[Example]) -> list[float]:
         """Before and after."""
         chats = [example.messages for example in examples]
-        after, *before = (float(np.mean([v.flagged for v in g.score(chats)])) for g in guards)
+        verdicts = (guard.score(chats, progress=progress) for guard in guards)
+        after, *before = (float(np.mean([v.flagged for v in own])) for own in verdicts)
         notes[f"{kind} flagged"] = found = f"{after:.1%} of {len(chats)}"
         beside = "".join(f", and the model's present one {share:.1%}" for share in before)
         console.print(f"This guard flags {found} {kind}{beside}.")

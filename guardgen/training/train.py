@@ -222,7 +222,8 @@ def train_bundles(
             )
         bundles = [_bundle(fitter, data, baseline, plan) for fitter in fitters]
         if to_save and own:
-            return [with_breadth(b, model, tokenizer, not plan.with_corpus, force) for b in bundles]
+            alone = not plan.with_corpus
+            return [with_breadth(b, model, tokenizer, alone, force, progress) for b in bundles]
         return bundles
     finally:
         model.train(was_training)
