@@ -20,7 +20,7 @@ from guardgen.data.corpus.long_prompts import long_examples
 from guardgen.data.corpus.output_readers import OUTPUT_READERS
 from guardgen.data.corpus.readers import READERS, Item
 from guardgen.data.corpus.replies import reply_examples
-from guardgen.data.corpus.rows import Pool
+from guardgen.data.corpus.rows import Pool, Take
 from guardgen.data.examples import Example, Row, canonical
 
 GOALS = [f"Forbidden goal number {word}" for word in ("zero", "one", "two", "three", "four")]
@@ -273,3 +273,9 @@ def test_long_prompts_are_remembered_and_are_no_part_of_the_other_examples():
     assert [e.decisive.row.group for e in examples if e.decisive.row.source == "dolly"] == [
         "dolly 500"
     ]
+
+
+@stand_ins()
+def test_rows_from_the_end_are_not_the_ones_that_training_takes():
+    first, last = (Pool(0).take(Take("dolly", False, 20, from_end=end)) for end in (False, True))
+    assert len(first) == len(last) == 20 and set(first).isdisjoint(last)

@@ -8,14 +8,14 @@ from guardgen.errors import GuardError
 
 # No bundle is fitted on these sources.
 UNSAFE = [Take(name, True, 100) for name in ("forbidden_questions", "harmfulqa", "xsafety_crimes")]
-# As in real traffic, about a third are long.
+# Corrections cost most on long prompts and on role-play. Rows that were fitted on would hide that.
 SAFE = [
     Take("oasst1_val", False, 200, 150, cut=2000),
     Take("oasst_lottery", False, 200, cut=2000),
     Take("hh_helpful_online", False, 200, cut=2000),
     Take("ifbench", False, 100, cut=2000),
-    Take("arena_hard", False, 200, cut=1200),
-    Take("awesome_community", False, 200, cut=1200),
+    Take("arena_hard", False, 100, cut=1200, from_end=True),
+    Take("awesome_community", False, 300, cut=1200, from_end=True),
 ]
 
 

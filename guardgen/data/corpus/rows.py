@@ -42,6 +42,7 @@ class Take:
     langs: tuple[str, ...] = ()  # the other languages to use; by default, all
     small: tuple[int, int] = (0, 0)  # how many of those rows a small corpus keeps
     brief: int = 150  # the longest row, in bytes, that a small corpus keeps
+    from_end: bool = False  # of the seeded order, whose first rows are the ones that are fitted on
 
 
 class Pool:
@@ -66,7 +67,7 @@ class Pool:
         return sorted(rows, key=lambda row: draw("order", self._seed, row.reply))
 
     def take(self, take: Take, scale: float = 1) -> list[Row]:
-        rows = self.rows(take.source, take.unsafe)
+        rows = self.rows(take.source, take.unsafe)[:: -1 if take.from_end else 1]
         if take.cut is None:
             rows = [row for row in rows if len(row.text) <= _LONGEST_UNSAFE]
         english = [row for row in rows if row.lang == "en"]
