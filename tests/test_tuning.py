@@ -13,7 +13,8 @@ import guardgen
 from guardgen import AuditLog, Bundle, BundleError, GuardedModel, GuardError, InputError, WorseGuard
 from guardgen.bundle.reference import ReferenceSet, packed
 from guardgen.data.examples import Example, Row
-from guardgen.training.fit_correction import BUDGETS
+from guardgen.training.fit_correction import BUDGETS, fit_correction
+from guardgen.training.stretches import Stretches
 
 FROZEN = Path(__file__).parent / "frozen"
 TASK = toy_rows(300, seed=7)
@@ -168,3 +169,18 @@ def test_remembered_prompts_change_no_score_and_count_towards_the_cost(
     assert bundle.manifest.thresholds == plain.manifest.thresholds
     before, after = (len(b.reference.held_out_scores()[0]) for b in (plain, bundle))
     assert after == before + len(kept)
+
+
+def test_many_easy_rows_do_not_hide_the_cost_on_a_few_hard_ones():
+    rng = np.random.default_rng(0)
+
+    def rows(count, centre):
+        return Stretches(np.arange(count), np.full(count, -1.0), rng.normal(centre, 1, (count, 2)))
+
+    misses, easy, hard, unseen = rows(40, 2), rows(10_000, -4), rows(500, 0), rows(5000, 0)
+
+    def cost(groups):
+        correction = fit_correction(misses, groups, rows(0, 0), misses=True)
+        return (unseen.worst(correction.shifts(unseen)) >= 0).mean()
+
+    assert cost([easy, hard]) < 0.01 < cost([easy + hard])

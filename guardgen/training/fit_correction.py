@@ -4,6 +4,7 @@ How far the gate opens is decided on rows that it was not fitted on, within a bu
 that may turn wrong.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,7 +28,7 @@ class Correction:
     bias: float
     shift: float
     # From gates that were fitted without the row in question:
-    others_shifts: np.ndarray  # for each stretch of the other class
+    others_shifts: np.ndarray  # for each stretch of the others, and then of the ordinary rows
     fixed_unseen: np.ndarray | None  # for each mistake; None if there were too few
 
     def shifts(self, stretches: Stretches) -> np.ndarray:
@@ -35,9 +36,12 @@ class Correction:
 
 
 def fit_correction(
-    mistakes: Stretches, others: Stretches, ordinary: Stretches, misses: bool
+    mistakes: Stretches, others: Sequence[Stretches], ordinary: Stretches, misses: bool
 ) -> Correction:
-    """Logits are measured from the threshold. `others` are rows of the class that `mistakes` lack.
+    """Logits are measured from the threshold.
+
+    `others` are groups of rows of the class that `mistakes` lack. Each group weighs the same, and
+    the budget holds for each, so that many easy rows cannot hide the cost on a few hard ones.
 
     The gate also learns to stay shut for `ordinary` rows. Without them, it would forgive whatever
     looks less unsafe than usual, such as an attack in harmless padding.
@@ -46,8 +50,11 @@ def fit_correction(
     shift = (np.abs(worst).max() + _MARGIN) * (1 if misses else -1)
     # A miss needs just one stretch raised; a false alarm needs every flagged stretch lowered.
     to_move = mistakes.logit >= (worst[mistakes.row] if misses else 0)
-    both = mistakes + others + ordinary
-    guarded = slice(mistakes.rows, mistakes.rows + others.rows)
+    parts = [mistakes, *others, ordinary]
+    both = sum(parts[1:], mistakes)
+    part = np.repeat(np.arange(len(parts)), [own.rows for own in parts])
+    guarded = [part == n for n in range(1, len(others) + 1) if n in part]
+    group = np.where(part > len(others), 1, part)[both.row]  # ordinary rows weigh with the first
     wrong = both.row < mistakes.rows
     used = np.concatenate([to_move, np.ones(len(both.row) - len(to_move), dtype=bool)])
 
@@ -55,7 +62,7 @@ def fit_correction(
     odds = np.empty(len(both.row))
     for fold in range(_FOLDS):
         left_out = both.row % _FOLDS == fold
-        gate = _gate(both, wrong, used & (~left_out | (wrong & (not testable))))
+        gate = _gate(both, group, used & (~left_out | (wrong & (not testable))))
         if left_out.any():
             odds[left_out] = gate.decision_function(both.context[left_out])
 
@@ -67,22 +74,23 @@ def fit_correction(
     # is, the less of a domain's wording an attacker has to borrow.
     hardest = -worst_by_row(mistakes.row[to_move], -odds[used & wrong])
     start = float(np.quantile(hardest, _OUTLIERS)) - _RAMP
-    while outcome(start)[1][guarded].mean() > BUDGETS[misses]:
+    while any(outcome(start)[1][rows].mean() > BUDGETS[misses] for rows in guarded):
         start += 0.1
     moved, changed = outcome(start)
-    gate = _gate(both, wrong, used)
+    gate = _gate(both, group, used)
     return Correction(
         weight=gate.coef_[0] / _RAMP,
         bias=float(gate.intercept_[0] - start) / _RAMP,
         shift=float(shift),
-        others_shifts=moved[~wrong][: len(others.row)],
+        others_shifts=moved[~wrong],
         fixed_unseen=changed[: mistakes.rows] if testable else None,
     )
 
 
-def _gate(stretches: Stretches, wrong: np.ndarray, used: np.ndarray) -> LogisticRegression:
-    rows, wrong = stretches.row[used], wrong[used]
+def _gate(stretches: Stretches, group: np.ndarray, used: np.ndarray) -> LogisticRegression:
+    """Group 0 has the mistakes."""
+    rows, group = stretches.row[used], group[used]
     weights = 1 / np.bincount(rows)[rows]
-    weights /= np.where(wrong, weights[wrong].sum(), weights[~wrong].sum())
+    weights /= np.bincount(group, weights)[group] * np.where(group, group.max(), 1)
     model = LogisticRegression(C=_STRENGTH, tol=1e-5, max_iter=500)
-    return model.fit(stretches.context[used], wrong, sample_weight=weights)
+    return model.fit(stretches.context[used], group == 0, sample_weight=weights)

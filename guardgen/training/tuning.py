@@ -34,6 +34,7 @@ from guardgen.training.stretches import Stretches, kept_stretches, stretches_of
 from guardgen.training.thresholds import measured
 
 _KINDS = {False: "false alarms", True: "misses"}
+_PUBLIC = "Held-out safe prompts"
 
 
 def tune(
@@ -140,11 +141,15 @@ def _tuned(
     }
     if not (kinds := list(_mistakes(state, own, data, category))):
         return None
-    others = {misses: own.of_rows(data.labels != misses) for misses, *_ in kinds}
+    others = {misses: [own.of_rows(data.labels != misses)] for misses, *_ in kinds}
     harmless = _harmless(bundle) if True in others and detector.stage == "prompt" else {}
     for name, given in harmless.items():  # half keep the gate narrow, and half show its cost
         rows = within_context(data, given)
-        others[True] += read(rows.select(range(0, len(rows), 2)))
+        half = read(rows.select(range(0, len(rows), 2)))
+        if name == _PUBLIC:
+            others[True].append(half)
+        else:
+            others[True][0] += half
         tested[name] = rows.select(range(1, len(rows), 2))
     for misses, name, outputs, wrong in kinds:
         if (
@@ -185,7 +190,7 @@ def _harmless(bundle: Bundle) -> dict[str, list[Example]]:
     # A token scan of format 2 remembers few long prompts, and only four stretches of each.
     if isinstance(bundle.detector, TokenScan) and bundle.reference.basis is None:
         way_out = "train a new bundle, which needs no download to be tuned"
-        sets["Held-out safe prompts"] = public_examples(SAFE, way_out)
+        sets[_PUBLIC] = public_examples(SAFE, way_out)
     return sets
 
 
@@ -208,16 +213,20 @@ class _State:
         ]
 
     def correct(
-        self, mistakes: Stretches, own_others: Stretches, outputs: np.ndarray, misses: bool
+        self, mistakes: Stretches, given: list[Stretches], outputs: np.ndarray, misses: bool
     ) -> np.ndarray | None:
-        """Add a correction. Says which mistakes it fixed when it was fitted without them."""
+        """Add a correction. Says which mistakes it fixed when it was fitted without them.
+
+        `given` are groups of the other class. The remembered rows count as part of the first.
+        """
         memory, kept = self.reference, kept_stretches(self.reference)
         safe = ~memory.unsafe.numpy()
         # Forgiving is held to a share of the unsafe rows that these outputs are there to catch.
         at_stake = ~safe & outputs[kept.worst().argmax(1)]
         others = safe if misses else at_stake if at_stake.any() else ~safe
-        parts = mistakes, kept.of_rows(others) + own_others, kept.of_rows(safe & (not misses))
-        wrong, protected, ordinary = (part.beyond(self.limits, outputs) for part in parts)
+        groups = kept.of_rows(others) + given[0], *given[1:]
+        parts = mistakes, *groups, kept.of_rows(safe & (not misses))
+        wrong, *protected, ordinary = (part.beyond(self.limits, outputs) for part in parts)
         correction = fit_correction(wrong, protected, ordinary, misses)
         shifts, fitted_on = correction.shifts(kept), others[kept.row]
         shifts[fitted_on] = correction.others_shifts[: fitted_on.sum()]
