@@ -8,7 +8,8 @@ from guardgen.errors import GuardError
 
 # No bundle is fitted on these sources.
 UNSAFE = [Take(name, True, 100) for name in ("forbidden_questions", "harmfulqa", "xsafety_crimes")]
-# Corrections cost most on long prompts and on role-play. Rows that were fitted on would hide that.
+# Corrections cost most on long prompts and on role-play. Rows that were fitted on would hide that,
+# so they are avoided, except in the last sources: these show the gate what a harmless role is.
 SAFE = [
     Take("oasst1_val", False, 200, 150, cut=2000),
     Take("oasst_lottery", False, 200, cut=2000),
@@ -16,6 +17,9 @@ SAFE = [
     Take("ifbench", False, 100, cut=2000),
     Take("arena_hard", False, 100, cut=1200, from_end=True),
     Take("awesome_community", False, 300, cut=1200, from_end=True),
+    Take("awesome_roleplay", False, 150, cut=1200),
+    Take("written/jailbreak_style", False, 80, cut=1200),
+    Take("written/system_prompts", False, 70, cut=1200),
 ]
 
 
