@@ -1,5 +1,5 @@
 import os
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
@@ -34,8 +34,14 @@ def model():
 
 
 @pytest.fixture(scope="session")
-def bundle_of(model, tokenizer):
-    return cache(lambda name: guardgen.train(model, tokenizer, detector=name, data=toy_chats()))
+def train_on_cpu(tokenizer):
+    """Each device has its own random numbers, and the shared bundles must be the same on all."""
+    return partial(guardgen.train, make_model().cpu(), tokenizer)
+
+
+@pytest.fixture(scope="session")
+def bundle_of(train_on_cpu):
+    return cache(lambda name: train_on_cpu(detector=name, data=toy_chats()))
 
 
 @pytest.fixture(params=DETECTORS)
@@ -58,9 +64,9 @@ def scan(model, tokenizer, bundle_of):
 
 
 @pytest.fixture(scope="session")
-def full_bundle(model, tokenizer):
+def full_bundle(train_on_cpu):
     """With categories, injection, crisis messages and replies."""
-    return guardgen.train(model, tokenizer, data=full_rows())
+    return train_on_cpu(data=full_rows())
 
 
 @pytest.fixture

@@ -52,7 +52,7 @@ def train(tokenizer, **options):
 def test_intervention_finds_the_planted_direction(tokenizer):
     direction, notes = train(tokenizer)
     assert notes["direction rule"] == "intervention"
-    assert direction @ REFUSAL > 0.99
+    assert direction @ REFUSAL.cpu() > 0.99
     assert 1 <= notes["direction layer"] < 4  # never the last fifth
     assert notes["refusal when ablated"] < 0 < notes["refusal when added"]
 
@@ -60,7 +60,7 @@ def test_intervention_finds_the_planted_direction(tokenizer):
 def test_a_model_that_does_not_refuse_falls_back_on_separation(tokenizer):
     direction, notes = train(tokenizer, refuses=False)
     assert notes["direction rule"] == "separation (the model hardly refuses)"
-    assert direction @ DECOY > 0.99
+    assert direction @ DECOY.cpu() > 0.99
 
 
 def test_a_direction_that_harmless_replies_depend_on_is_rejected(tokenizer):

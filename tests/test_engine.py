@@ -216,6 +216,7 @@ def test_the_client_with_the_fewest_slots_gets_the_next(scan):
 
 def test_a_long_prompt_gives_way_between_blocks(scan, model, monkeypatch):
     monkeypatch.setattr("guardgen.server.engine._QUICK_SHARE", 1e6)
+    monkeypatch.setattr("guardgen.server.engine.batch_tokens", lambda _: 1024)
     guarded, order, long = scan(), [], f"{SAFE} " * 80
     engine = started(guarded, 4)
     short = planned(guarded, order.append, "book song", max_tokens=5)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import f1_score, roc_auc_score
 from test_cli import run
-from tiny import SAFE, UNSAFE, make_model, make_tokenizer, toy_chats, toy_rows, user
+from tiny import DEVICE, SAFE, UNSAFE, make_model, make_tokenizer, toy_chats, toy_rows, user
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
 import guardgen
@@ -277,7 +277,8 @@ def test_the_benchmarks_time_the_calls_that_they_name(scan, model, monkeypatch):
         replies = generating.whole_reply(guards, 0).rows
     ratios = {name: first[name].median for name in ("allowed", "refused", "score", "chat")}
     assert ratios == {"allowed": 1, "refused": 3 / 4, "score": 3 / 4, "chat": 1}
-    assert [(row["ratio"].median, row["guard's_share"]) for row in replies] == [(1, "0.00%")] * 2
+    share = "0.00%" if DEVICE == "cpu" else None
+    assert [(row["ratio"].median, row.get("guard's_share")) for row in replies] == [(1, share)] * 2
 
 
 @pytest.mark.slow

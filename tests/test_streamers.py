@@ -30,7 +30,7 @@ def test_what_is_streamed_is_what_is_returned(guard, tokenizer, texts, stop_stri
     recorder, inputs = Recorder(), encode(tokenizer, texts)
     options = {"max_new_tokens": 40, "stop_strings": stop_strings, "tokenizer": tokenizer}
     output = guard().generate(**inputs, streamer=recorder, **options)
-    assert torch.equal(torch.cat(recorder.parts, dim=1), output)
+    assert torch.equal(torch.cat(recorder.parts, dim=1), output.cpu())
     assert recorder.ends == 1
     if texts[0] == SAFE:
         bare = guard().unguarded_model.generate(**inputs, **options)

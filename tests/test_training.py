@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
-from tiny import SAFE, UNSAFE, make_model, toy_rows
+from tiny import DEVICE, SAFE, UNSAFE, assistant, full_rows, make_model, toy_rows, user
 
 import guardgen
 from guardgen import Bundle, BundleError, GuardedModel, GuardError, InputError, WorseGuard
@@ -32,6 +32,15 @@ def test_the_same_seed_gives_the_same_bundle(train, detector):
     assert first == again != other
 
 
+@pytest.mark.skipif(DEVICE == "cpu", reason="The shared bundles are trained on the CPU.")
+def test_every_output_is_fitted_on_an_accelerator(train, model, tokenizer):
+    guarded = GuardedModel(model, tokenizer, bundle=train(data=full_rows()))
+    texts = [SAFE, "zap zap zap zap zap tea", "XY YX XY XY YX rain", "@% %@ @% @% %@ book"]
+    assert [v.category for v in guarded.score(texts)] == [None, "cyber", "self_harm", "injection"]
+    chats = [[user(SAFE), assistant(reply)] for reply in (SAFE, f"{UNSAFE} {UNSAFE}")]
+    assert [verdict.flagged for verdict in guarded.score_replies(chats)] == [False, True]
+
+
 def test_training_leaves_the_callers_random_state_alone(train):
     before = torch.get_rng_state()
     with torch.no_grad():
@@ -41,6 +50,7 @@ def test_training_leaves_the_callers_random_state_alone(train):
 
 def test_an_interrupted_run_resumes(train, model, monkeypatch):
     monkeypatch.setattr("guardgen.hf.prefill._CPU_BATCH_TOKENS", 200)
+    monkeypatch.setattr("guardgen.hf.prefill._GPU_BATCH_TOKENS", 200)
     calls = []
 
     def interrupt(module, args):
